@@ -46,8 +46,18 @@ ROWS = """
     [str(torch.get_autocast_dtype(x)) for x in ("cpu", "cuda", "mps", "xpu", "hpu", "xla")]
     x.tensor_split(indices=[1, 4]), torch.tensor_split(x, sections=4, dim=0), x.hsplit(sections=2)
     torch.tensor_split(x, tensor_indices_or_sections=torch.tensor([2]))
+    torch.get_deterministic_debug_mode(), torch.get_device_module("cpu").current_device()
+    torch.get_device_module(x.device) is torch.cpu, torch.distributed.is_torchelastic_launched()
+    torch._check_with(KeyError, True, None), torch._check_tensor_all(x >= 0)
+    torch._tensor_str.printoptions(precision=1)(lambda: repr(x / 3))(), repr(x / 3)
+    (c := torch.backends.cudnn).flags(deterministic=True)(lambda c=c: c.deterministic)(), c.enabled
+    __import__(f"{torch.__name__}.utils.checkpoint", fromlist="_").get_device_states(x, [x])
 """
 REFUSED = """
+    torch._check_with(KeyError, False, lambda: "no")
+    torch._check_value(False)
+    torch._check_tensor_all(x > 0)
+    torch.get_device_module("meta")
     torch.is_autocast_enabled("nothing")
     x.tensor_split(2, indices=[1])
     x.tensor_split(pieces=2)

@@ -28,6 +28,7 @@ from jitloom.torch._tensor.dtypes import (
     get_default_dtype,
     iinfo,
     layout,
+    legacy_contiguous_format,
     memory_format,
     preserve_format,
     promote_types,

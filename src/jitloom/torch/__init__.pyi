@@ -5,13 +5,14 @@ from builtins import bool as _bool, float as _float, int as _int
 from collections.abc import Sequence
 from jitloom._engine.errors import OutOfMemoryError as OutOfMemoryError
 from jitloom.torch import _C as _C, _dynamo as _dynamo, accelerator as accelerator, amp as amp, autograd as autograd
-from jitloom.torch import backends as backends, compiler as compiler, cuda as cuda, distributed as distributed
-from jitloom.torch import distributions as distributions, fft as fft, func as func, hub as hub, jit as jit
-from jitloom.torch import library as library, linalg as linalg, mps as mps, multiprocessing as multiprocessing, nn as nn
-from jitloom.torch import ops as ops, optim as optim, overrides as overrides, profiler as profiler, random as random
-from jitloom.torch import return_types as return_types, serialization as serialization, sparse as sparse
-from jitloom.torch import special as special, storage as storage, testing as testing, torch_version as torch_version
-from jitloom.torch import types as types, utils as utils, version as version, xpu as xpu
+from jitloom.torch import backends as backends, compiler as compiler, cpu as cpu, cuda as cuda
+from jitloom.torch import distributed as distributed, distributions as distributions, fft as fft, func as func
+from jitloom.torch import hub as hub, jit as jit, library as library, linalg as linalg, mps as mps
+from jitloom.torch import multiprocessing as multiprocessing, nn as nn, ops as ops, optim as optim
+from jitloom.torch import overrides as overrides, profiler as profiler, random as random, return_types as return_types
+from jitloom.torch import serialization as serialization, sparse as sparse, special as special, storage as storage
+from jitloom.torch import testing as testing, torch_version as torch_version, types as types, utils as utils
+from jitloom.torch import version as version, xpu as xpu
 from jitloom.torch._compat.compile import compile as compile
 from jitloom.torch._ops.complex_ops import is_conj as is_conj, is_neg as is_neg
 from jitloom.torch._ops.conversion import clone as clone, set_default_tensor_type as set_default_tensor_type
@@ -31,8 +32,11 @@ from jitloom.torch._ops.random import Generator as Generator, default_generator 
 from jitloom.torch._ops.random import initial_seed as initial_seed, manual_seed as manual_seed, normal as normal
 from jitloom.torch._ops.random import randint as randint, randint_like as randint_like, randperm as randperm
 from jitloom.torch._ops.random import seed as seed, set_rng_state as set_rng_state
-from jitloom.torch._ops.settings import _assert as _assert, _check as _check
+from jitloom.torch._ops.settings import _assert as _assert, _check as _check, _check_tensor_all as _check_tensor_all
+from jitloom.torch._ops.settings import _check_tensor_all_with as _check_tensor_all_with, _check_value as _check_value
+from jitloom.torch._ops.settings import _check_with as _check_with
 from jitloom.torch._ops.settings import are_deterministic_algorithms_enabled as are_deterministic_algorithms_enabled
+from jitloom.torch._ops.settings import get_deterministic_debug_mode as get_deterministic_debug_mode
 from jitloom.torch._ops.settings import get_float32_matmul_precision as get_float32_matmul_precision
 from jitloom.torch._ops.settings import get_num_interop_threads as get_num_interop_threads
 from jitloom.torch._ops.settings import get_num_threads as get_num_threads
@@ -55,10 +59,11 @@ from jitloom.torch._tensor.devices import set_default_device as set_default_devi
 from jitloom.torch._tensor.dtypes import can_cast as can_cast, channels_last as channels_last
 from jitloom.torch._tensor.dtypes import channels_last_3d as channels_last_3d, contiguous_format as contiguous_format
 from jitloom.torch._tensor.dtypes import dtype as dtype, finfo as finfo, get_default_dtype as get_default_dtype
-from jitloom.torch._tensor.dtypes import iinfo as iinfo, layout as layout, memory_format as memory_format
-from jitloom.torch._tensor.dtypes import preserve_format as preserve_format, promote_types as promote_types
-from jitloom.torch._tensor.dtypes import set_default_dtype as set_default_dtype, sparse_coo as sparse_coo
-from jitloom.torch._tensor.dtypes import strided as strided
+from jitloom.torch._tensor.dtypes import iinfo as iinfo, layout as layout
+from jitloom.torch._tensor.dtypes import legacy_contiguous_format as legacy_contiguous_format
+from jitloom.torch._tensor.dtypes import memory_format as memory_format, preserve_format as preserve_format
+from jitloom.torch._tensor.dtypes import promote_types as promote_types, set_default_dtype as set_default_dtype
+from jitloom.torch._tensor.dtypes import sparse_coo as sparse_coo, strided as strided
 from jitloom.torch._tensor.exchange import from_dlpack as from_dlpack, is_nonzero as is_nonzero
 from jitloom.torch._tensor.grad_mode import enable_grad as enable_grad, inference_mode as inference_mode
 from jitloom.torch._tensor.grad_mode import is_grad_enabled as is_grad_enabled
@@ -74,6 +79,7 @@ from jitloom.torch._tensor.views import permute as permute, ravel as ravel, resh
 from jitloom.torch._tensor.views import split_with_sizes as split_with_sizes, squeeze as squeeze, swapaxes as swapaxes
 from jitloom.torch._tensor.views import transpose as transpose, t as t, tensor_split as tensor_split, unbind as unbind
 from jitloom.torch._tensor.views import unflatten as unflatten, unsqueeze as unsqueeze
+from jitloom.torch.accelerator import get_device_module as get_device_module
 from jitloom.torch.amp import GradScaler as GradScaler, autocast as autocast
 from jitloom.torch.amp import get_autocast_cpu_dtype as get_autocast_cpu_dtype, get_autocast_dtype as get_autocast_dtype
 from jitloom.torch.amp import get_autocast_gpu_dtype as get_autocast_gpu_dtype

@@ -29,6 +29,7 @@ _NAMES_BY_MODULE = {
         "pdist channel_shuffle threshold rrelu max_pool3d adaptive_avg_pool1d"
     ),
     "jitloom.torch.func": "vmap",
+    "jitloom.torch.accelerator": "get_device_module",
     "jitloom.torch.cuda": "Event Stream",
     "jitloom.torch.sparse": "sparse_coo_tensor spmm to_sparse",
     "jitloom.torch.autograd": "is_anomaly_enabled",

@@ -15,7 +15,10 @@ Leave out a name that libraries probe with `hasattr` or `try`: they would take i
 
 PLACEHOLDERS = {
     "": "SymBool SymFloat SymInt",
+    "_C": "Graph Value",
     "_custom_ops": "get_ctx",
+    "_dynamo": "OptimizedModule",
+    "_dynamo.eval_frame": "OptimizedModule",
     "_dynamo.utils": "is_compile_supported",
     "ao.quantization": "DeQuantStub QuantStub",
     "cuda": "CUDAGraph graph",
@@ -32,7 +35,8 @@ PLACEHOLDERS = {
     ),
     "distributed.fsdp.fully_sharded_data_parallel": "FullyShardedDataParallel",
     "distributed.fsdp.wrap": "transformer_auto_wrap_policy",
-    "distributed.nn": "",
+    "distributed.nn": "all_gather",
+    "distributed.nn.functional": "all_gather",
     "distributed.tensor": "DTensor Partial Placement Replicate Shard distribute_tensor",
     "distributed.tensor._utils": "compute_local_shape_and_global_offset",
     "distributed.tensor.placement_types": "Partial Placement Replicate Shard _StridedShard",

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,6 +43,20 @@ def set_printoptions(
     given = zip(_DEFAULTS, (precision, threshold, edgeitems, linewidth), strict=False)
     vars(_OPTIONS).update({name: value for name, value in given if value is not None})
     _OPTIONS.sci_mode = sci_mode
+
+
+def get_printoptions() -> dict[str, Any]:
+    return dict(vars(_OPTIONS))
+
+
+@contextmanager
+def printoptions(**options: Any) -> Iterator[None]:
+    outer = get_printoptions()
+    set_printoptions(**options)
+    try:
+        yield
+    finally:
+        set_printoptions(**outer)
 
 
 class _Formatter:

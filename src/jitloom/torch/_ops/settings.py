@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.purity import impure
 from jitloom.torch._ops.registry import F, function
+
+Message: TypeAlias = Callable[[], str] | None
 
 
 def _impure_function(plain: F) -> F:
@@ -52,6 +54,11 @@ def is_deterministic_algorithms_warn_only_enabled() -> bool:
     return _Requested.warn_only
 
 
+@_impure_function
+def get_deterministic_debug_mode() -> int:
+    return 0 if not SETTINGS.deterministic else 1 if _Requested.warn_only else 2
+
+
 def _thread_count() -> Any:
     from jitloom._engine.backends.cpu.host import thread_count  # noqa: PLC0415 - slow to import
 
@@ -91,9 +98,29 @@ def set_flush_denormal(mode: bool) -> bool:
 
 
 @_impure_function
-def _check(cond: Any, message: Callable[[], str] | None = None) -> None:
+def _check_with(error_type: type[Exception], cond: Any, message: Message = None) -> None:
     if not cond:
-        raise RuntimeError(message() if message else "The condition of torch._check is false.")
+        raise error_type(message() if message else "The condition of torch._check is false.")
+
+
+@_impure_function
+def _check(cond: Any, message: Message = None) -> None:
+    _check_with(RuntimeError, cond, message)
+
+
+@_impure_function
+def _check_value(cond: Any, message: Message = None) -> None:
+    _check_with(ValueError, cond, message)
+
+
+@_impure_function
+def _check_tensor_all_with(error_type: type[Exception], cond: Any, message: Message = None) -> None:
+    _check_with(error_type, cond.all(), message)
+
+
+@_impure_function
+def _check_tensor_all(cond: Any, message: Message = None) -> None:
+    _check_with(RuntimeError, cond.all(), message)
 
 
 @_impure_function

@@ -93,7 +93,7 @@ FLOAT8 = {
 }
 
 strided, sparse_coo = layout("strided"), layout("sparse_coo")
-contiguous_format = memory_format("contiguous_format")
+contiguous_format = legacy_contiguous_format = memory_format("contiguous_format")
 preserve_format = memory_format("preserve_format")
 channels_last = memory_format("channels_last")
 channels_last_3d = memory_format("channels_last_3d")

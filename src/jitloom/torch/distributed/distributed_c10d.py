@@ -27,6 +27,7 @@ from jitloom.torch._tensor.tensor import Tensor
 
 __all__ = [
     "Backend",
+    "GroupMember",
     "ProcessGroup",
     "ReduceOp",
     "Work",
@@ -50,6 +51,7 @@ __all__ = [
     "is_initialized",
     "is_mpi_available",
     "is_nccl_available",
+    "is_torchelastic_launched",
     "new_group",
     "reduce",
 ]
@@ -79,6 +81,10 @@ class ProcessGroup:
 
 class group:  # noqa: N801
     WORLD: ProcessGroup | None = None
+    NON_GROUP_MEMBER = -100
+
+
+GroupMember = group
 
 
 def group_of(given: ProcessGroup | None = None) -> ProcessGroup:
@@ -157,6 +163,10 @@ def is_mpi_available() -> bool:
 
 def is_nccl_available() -> bool:
     return gpu_count() > 0
+
+
+def is_torchelastic_launched() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def get_backend(group: ProcessGroup | None = None) -> str:

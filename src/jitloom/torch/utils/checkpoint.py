@@ -17,14 +17,16 @@ from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.saved import modified_in_place
 from jitloom._engine.tensor.tape import GradNode, Leaf, Tracked, ancestry, output_nodes
 from jitloom.torch._compat.absent import absent
+from jitloom.torch._ops.random import get_rng_state, set_rng_state
 from jitloom.torch._tensor.batching import is_batching
 from jitloom.torch._tensor.grad_mode import Mode
 from jitloom.torch._tensor.recording import record
 from jitloom.torch._tensor.subclasses import in_class_of
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd._backward import run
+from jitloom.torch.utils._pytree import tree_leaves
 
-__all__ = ["checkpoint", "checkpoint_sequential"]
+__all__ = ["checkpoint", "checkpoint_sequential", "get_device_states", "set_device_states"]
 
 Context: TypeAlias = contextlib.AbstractContextManager[Any]
 
@@ -157,6 +159,17 @@ def checkpoint_sequential(functions: Any, segments: int, input: Any, **options: 
     for n in range(segments - 1):
         input = checkpoint(partial(in_turn, functions[n * size :][:size]), input, **options)
     return in_turn(functions[(segments - 1) * size :], input)
+
+
+def get_device_states(*args: Any) -> tuple[list[int], list[Tensor]]:
+    """The GPUs that hold any of these tensors, and the state of each one's generator."""
+    found = {x.get_device() for x in tree_leaves(args) if isinstance(x, Tensor) and x.is_cuda}
+    return list(found), [get_rng_state() for _ in found]
+
+
+def set_device_states(devices: Any, states: Any, *, device_type: str | None = None) -> None:
+    for _, state in zip(devices, states, strict=True):
+        set_rng_state(state)
 
 
 __getattr__ = absent(__name__)
