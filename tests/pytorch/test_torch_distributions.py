@@ -2,7 +2,7 @@ import importlib
 
 import numpy as np
 import pytest
-from differential import agree, with_gradients
+from differential import agree, real_torch, with_gradients
 
 import jitloom.torch as torch
 from jitloom.torch import distributions
@@ -25,6 +25,8 @@ KINDS = {
     "Uniform": (lambda d, x, y: d.Uniform(-x, y), SHARES),
     "Gamma": (lambda d, x, y: d.Gamma(x, y), SHARES),
     "Exponential": (lambda d, x, y: d.Exponential(x), SHARES),
+    "Chi2": (lambda d, x, y: d.Chi2(x + y), SHARES),
+    "HalfNormal": (lambda d, x, y: d.HalfNormal(x), SHARES),
     "Beta": (lambda d, x, y: d.Beta(x, y), SHARES),
     "Dirichlet": (lambda d, x, y: d.Dirichlet(x * y), SHARES),
     "Bernoulli": (lambda d, x, y: d.Bernoulli(x / 2), CHOICES),
@@ -84,6 +86,50 @@ def test_samples_follow_the_density(name):
     p = KINDS[name][0](distributions, torch.tensor(X), torch.tensor(Y))
     surprise = -p.log_prob(p.sample((1500,))).numpy()
     assert (abs(surprise.mean(0) - p.entropy().numpy()) <= 4 * surprise.std(0) / 38 + 1e-9).all()
+
+
+# Those with no divergence, and the measures that they have besides `log_prob`.
+OTHERS = {
+    "d.HalfCauchy(x)": "entropy() cdf(v) icdf(v)",
+    "d.InverseGamma(y + 4, x)": "mean variance mode entropy()",
+    "d.Weibull(x, y)": "mean variance entropy() cdf(v) icdf(v)",
+    "d.FisherSnedecor(y, x + 9)": "mean variance",
+    "d.LowRankMultivariateNormal(x, x.T, y)": "mean variance scale_tril entropy()",
+    "d.Wishart(x[:, 0] + 4, y.diag() + 0.5)": "mean variance entropy()",
+    "d.NegativeBinomial(y * 3, x)": "mean variance mode",
+    "d.NegativeBinomial(2, logits=x)": "mean variance",
+    "d.Multinomial(5, x)": "mean variance",
+    "d.OneHotCategoricalStraightThrough(x)": "mean entropy()",
+    "d.RelaxedBernoulli(y[0], x)": "logits temperature",
+    "d.RelaxedOneHotCategorical(y[0], logits=x)": "probs",
+}
+
+
+@pytest.mark.filterwarnings("ignore:Singular sample")  # from PyTorch's Wishart
+@pytest.mark.parametrize("source", OTHERS)
+def test_densities_and_draws(source):
+    def build(torch, x, y):
+        return eval(source, {"d": torch.distributions, "x": x, "y": y})
+
+    def draws(torch):
+        torch.manual_seed(0)
+        return build(torch, torch.tensor(X), torch.tensor(Y)).sample((1000,)).numpy()
+
+    ours, theirs = draws(torch), draws(real_torch)
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    for level in np.quantile(theirs, [0.2, 0.5, 0.8], axis=0):
+        np.testing.assert_allclose((ours <= level).mean(0), (theirs <= level).mean(0), atol=0.09)
+
+    def snippet(torch):
+        def measures(x, y):
+            p, v = build(torch, x, y), torch.tensor(SHARES, dtype=x.dtype)
+            larger = p.expand((4, *p.batch_shape))
+            found = [eval(f"p.{each}", {"p": p, "v": v}) for each in OTHERS[source].split()]
+            return *found, larger.log_prob(torch.tensor(theirs[0])), p.has_rsample
+
+        return with_gradients(torch, measures, X, Y)
+
+    agree(snippet)
 
 
 def test_gradients_pass_through_samples():

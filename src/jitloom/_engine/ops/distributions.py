@@ -231,3 +231,14 @@ def standard_student_entropy(df: Node) -> Node:
     half = (df + 1) / 2
     at_peak = standard_student_log_prob(full_like(df, 0), df)
     return half * (_digamma(half) - _digamma(df / 2)) - at_peak
+
+
+@composite
+def negative_binomial_log_prob(
+    value: Node, count: Node, log_failure: Node, log_success: Node
+) -> Node:
+    """Of `value` successes before `count` failures."""
+    is_certain = (count + value).eq(0)
+    ways = lgamma(where(is_certain, 1, count + value)) - lgamma(where(is_certain, 1, count))
+    powers = count * log_failure + value * where(value.eq(0), 0, log_success)
+    return ways - lgamma(value + 1) + powers

@@ -10,9 +10,12 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec
 
+import ml_dtypes
+
 from jitloom._engine.ir import elementwise as ops
+from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import Composite, composite
-from jitloom._engine.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, promote
+from jitloom._engine.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, promote
 from jitloom._engine.ir.elementwise import common_dtype
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ops.shapes import sum_to
@@ -196,6 +199,10 @@ def _x_log_y(x: Node, y: Node) -> Node:
     return x * ops.LOG(where(x.eq(0) & ((y <= 0) | y.eq(math.inf)), 1, y))
 
 
+def _x_log1p_y(x: Node, y: Node) -> Node:
+    return x * ops.LOG1P(where(x.eq(0) & ((y <= -1) | y.eq(math.inf)), 0, y))
+
+
 def _is_negative(x: Node) -> Node:
     """True for -0.0 too."""
     return (x < 0) | (1 / x < 0) if x.dtype.is_float else x < 0
@@ -213,6 +220,7 @@ logaddexp = _binary_float("logaddexp", _log_add_exp)
 logaddexp2 = _binary_float("logaddexp2", lambda a, b: _log_add_exp(a * _LN2, b * _LN2) / _LN2)
 ldexp = _binary_float("ldexp", lambda a, b: a.cast(FLOAT64) * 2.0 ** b.cast(FLOAT64))
 xlogy = _binary_float("xlogy", _x_log_y)
+xlog1py = _binary_float("xlog1py", _x_log1p_y)
 copysign = _binary_float("copysign", lambda a, b: where(_is_negative(b), -abs(a), abs(a)))
 signbit = Composite(_is_negative, name="signbit")
 for _op in (reciprocal, rsqrt, exp2):
@@ -374,3 +382,60 @@ def _(grad: Node, out: Node, a: Node, b: Node) -> list[Node]:
     """Zero at the origin."""
     length = where(out.eq(0), 1, as_float(out))
     return [sum_to(grad * (side / length), side.shape) for side in (a, b)]
+
+
+def _times_power_of_two(x: Node, exponent: Node) -> Node:
+    """In two steps, since the power itself may be out of range."""
+    half = ops.FLOOR(exponent / 2)
+    return x * 2.0**half * 2.0 ** (exponent - half)
+
+
+def _binary_exponent(x: Node) -> Node:
+    """The float64 `e` with `2 ** (e - 1) <= abs(x) < 2 ** e`; 0 if there is none."""
+    size = abs(detach(x).cast(FLOAT64))
+    size = where((size > 0) & (size < math.inf), size, 0.5)
+    nearest = ops.RINT(ops.LOG(size) / _LN2)
+    return where(_times_power_of_two(size, -nearest) < 1, nearest, nearest + 1)
+
+
+@composite
+def frexp(x: Node) -> tuple[Node, Node]:
+    """The mantissa, of a size from 0.5 up to 1, and the power of two that scales it to `x`."""
+    exponent = _binary_exponent(x)
+    return _times_power_of_two(x.cast(FLOAT64), -exponent).cast(x.dtype), exponent.cast(INT32)
+
+
+@composite
+def nextafter(a: Node, b: Node) -> Node:
+    dtype = common_dtype([a, b])
+    limits: Any = ml_dtypes.finfo(dtype.numpy)
+    x, target = a.cast(dtype).cast(FLOAT64), b.cast(dtype).cast(FLOAT64)
+    size, exponent, grows = abs(x), _binary_exponent(x), (x < target).eq(x > 0) | x.eq(0)
+    # Just below a power of two, the floats lie twice as close.
+    is_closer = _times_power_of_two(size, -exponent).eq(0.5) & ~grows
+    exponent = where(x.eq(0), -math.inf, exponent - is_closer.cast(FLOAT64))
+    last_place = ops.MAXIMUM(exponent - 1, int(limits.minexp)) - int(limits.nmant)
+    moved = size + _times_power_of_two(where(grows, 1, -1).cast(FLOAT64), last_place)
+    moved = where(size.eq(math.inf), float(limits.max), moved)
+    moved = where(where(x.eq(0), target, x) < 0, -moved, moved)
+    return where(x.eq(target) | target.ne(target), target, moved).cast(dtype)
+
+
+@nextafter.gradient
+def _(grad: Node, out: Node, a: Node, b: Node) -> list[Node]:
+    return [sum_to(where(a.ne(b), grad, 0), a.shape), ops.full_like(b, 0)]
+
+
+@composite
+def gcd(a: Node, b: Node) -> Node:
+    """Euclid's algorithm, for as many steps as its worst case, two Fibonacci numbers, takes."""
+    dtype = common_dtype([a, b])
+    a, b = abs(a.cast(dtype)), abs(b.cast(dtype))
+    for _ in range(math.ceil(math.log(dtype.limits[1], (1 + math.sqrt(5)) / 2)) + 1):
+        a, b = where(b.eq(0), a, b), a % where(b.eq(0), 1, b)
+    return abs(a)
+
+
+@composite
+def lcm(a: Node, b: Node) -> Node:
+    return abs(a // ops.MAXIMUM(gcd(a, b), 1) * b)

@@ -30,15 +30,15 @@ from jitloom._engine.ir.elementwise import (
 )
 from jitloom._engine.ir.expr import Lookup
 from jitloom._engine.ir.node import Node, Shape
-from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reshape
+from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reindex_reduce, reshape
 from jitloom._engine.ops.activations import log_sigmoid, log_softmax, relu
 from jitloom._engine.ops.checks import check_float, check_parameter, checked
 from jitloom._engine.ops.elementwise import as_float, clamp_straight_through, like, rounded_once
 from jitloom._engine.ops.embedding import as_indices, one_hot
 from jitloom._engine.ops.host import HostOp
-from jitloom._engine.ops.indexing import take
+from jitloom._engine.ops.indexing import take, take_along
 from jitloom._engine.ops.planar import Planar
-from jitloom._engine.ops.reductions import mean
+from jitloom._engine.ops.reductions import cumsum, mean
 from jitloom._engine.ops.shapes import along, unsqueeze
 from jitloom._engine.ops.traits import NO, OTHER, SAME, full_precision, saves
 
@@ -373,6 +373,22 @@ def multi_margin_loss(
     losses = mean(shortfall * shortfall if squared else shortfall, axes=(-1,), keepdims=False)
     losses = losses if weight is None else losses * take(weight, labels, axis=0)
     return like(reduce_losses("multi_margin_loss", losses, reduction), scores)
+
+
+@full_precision
+@composite
+def multilabel_margin_loss(scores: Node, labels: Node, *, reduction: str) -> Node:
+    """As `multi_margin_loss`, summed over each row's labels up to its first -1."""
+    x, classes, last = as_float(scores), scores.shape[-1], scores.ndim - 1
+    labels = check_index(labels, (labels >= -1) & (labels < classes), classes, "label")
+    counts = cumsum((labels < 0).cast(INT32), axis=last).eq(0)
+    labels, space = where(counts, labels, 0), axes_over(*x.shape)
+    at = (*space[:-1], Lookup(0, *space))
+    is_other = reindex_reduce("add", counts.cast(INT32), x.shape, at, lookups=[labels]).eq(0)
+    leads = unsqueeze(take_along(x, labels, last), axis=-1) - unsqueeze(x, axis=-2)
+    is_pair = unsqueeze(counts, axis=-1) & unsqueeze(is_other, axis=-2)
+    losses = reduce("add", where(is_pair, relu(1 - leads), 0), [last, last + 1]) / classes
+    return like(reduce_losses("multilabel_margin_loss", losses, reduction), scores)
 
 
 @dataclass(frozen=True)

@@ -162,6 +162,8 @@ def _can_pad(mode: str, extent: int, before: int, after: int) -> bool:
     kept = extent + min(before, 0) + min(after, 0)
     if mode == "constant" or (before <= 0 and after <= 0):
         return kept >= 0
+    if mode == "replicate":  # an edge may be repeated although it is cropped away
+        return extent > 0 and extent + before + after > 0
     return kept > 0 and (mode != "reflect" or (before < extent and after < extent))
 
 

@@ -19,6 +19,7 @@ from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import reduce
 from jitloom._engine.ops.elementwise import as_float
 from jitloom._engine.ops.products import matmul
+from jitloom._engine.ops.reductions import mean
 from jitloom._engine.ops.shapes import permute
 
 State: TypeAlias = list[Node]
@@ -286,6 +287,40 @@ def rprop(state: State, grad: Node, shrink: Node, grow: Node, least: Node, most:
     size = where(agreement > 0, size * grow, where(agreement < 0, size * shrink, size))
     size, grad = MINIMUM(MAXIMUM(size, least), most), where(agreement < 0, 0, grad)
     return parameter - sign(grad) * size, grad, size
+
+
+def _root_mean_square(x: Node) -> Node:
+    return SQRT(mean(x * x, axes=None, keepdims=False))
+
+
+@foreach
+def adafactor(
+    state: State,
+    grad: Node,
+    lr: Node,
+    weight_decay: Node,
+    beta2_decay: Node,
+    eps: Node,
+    least_scale: Node,
+    threshold: Node,
+    steps: Node,
+) -> Update:
+    """Shazeer and Stern's (2018). A matrix keeps the second moments of its rows and columns."""
+    parameter, *moments = state
+    count, squares = _wide(steps), grad * grad
+    rate = MINIMUM(1 / SQRT(count), lr).cast(grad.dtype)
+    beta = (1 - count**beta2_decay).cast(grad.dtype)
+    if grad.ndim > 1:
+        rows = _ema(moments[0], mean(squares, axes=(-1,), keepdims=True), beta)
+        columns = _ema(moments[1], mean(squares, axes=(-2,), keepdims=True), beta)
+        moments = [rows, columns]
+        second = rows * columns / MAXIMUM(mean(rows, axes=(-2,), keepdims=True), eps)
+    else:
+        moments = [second := _ema(moments[0], squares, beta)]
+    direction = grad / SQRT(MAXIMUM(second, eps * eps))
+    rate = rate * MAXIMUM(_root_mean_square(parameter), least_scale)
+    rate = rate / MAXIMUM(_root_mean_square(direction) / threshold, 1)
+    return parameter * (1 - lr * weight_decay) - direction * rate, *moments
 
 
 @foreach

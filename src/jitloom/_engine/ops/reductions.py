@@ -231,6 +231,21 @@ def diff(x: Node, *, axis: int) -> Node:
     return later ^ earlier if x.dtype is BOOL else later - earlier
 
 
+def _doubled_areas(y: Node, x: Node, axis: int) -> Node:
+    from_end = axis - y.ndim
+    widths = x
+    if x.ndim:
+        places = along(x, 0, -from_end) if x.ndim == 1 else x
+        if places.ndim < -from_end or places.shape[from_end] != y.shape[from_end]:
+            raise ShapeError(
+                f"trapezoid needs a place for each height on axis {axis} of {list(y.shape)}, but "
+                f"got shape {list(x.shape)}."
+            )
+        widths = diff(places, axis=from_end)
+    left, right = _neighbours(y, axis)
+    return (left + right) * widths
+
+
 @saves(NO)
 @composite
 @rounded_once
@@ -245,17 +260,7 @@ def trapezoid(y: Node, x: Node, *, axis: int, default: DType) -> Node:
         ends = narrow(y, axis, 0, 1) + narrow(y, axis, count - 1, 1)
         total = meta.reduce("add", y.cast(INT64), [axis]).cast(default)
         return (total - meta.reshape(ends, total.shape).cast(default) / 2) * x
-    widths = x
-    if x.ndim:
-        places = along(x, 0, -from_end) if x.ndim == 1 else x
-        if places.ndim < -from_end or places.shape[from_end] != y.shape[from_end]:
-            raise ShapeError(
-                f"trapezoid needs a place for each height on axis {axis} of {list(y.shape)}, but "
-                f"got shape {list(x.shape)}."
-            )
-        widths = diff(places, axis=from_end)
-    left, right = _neighbours(y, axis)
-    areas = (left + right) * widths
+    areas = _doubled_areas(y, x, axis)
     if areas.dtype.is_float:
         return meta.reduce("add", areas, [areas.ndim + from_end]) / 2
     return meta.reduce("add", areas.cast(INT64), [areas.ndim + from_end]).cast(default) / 2
@@ -266,6 +271,18 @@ def trapezoid(y: Node, x: Node, *, axis: int, default: DType) -> Node:
 def cumsum(x: Node, *, axis: int) -> Node:
     axis = axis_of("cumsum", x, axis)
     return swap_last(prefix_reduce("add", swap_last(x, axis)), axis)
+
+
+@saves(NO)
+@composite
+@rounded_once
+def cumulative_trapezoid(y: Node, x: Node, *, axis: int, default: DType) -> Node:
+    """The `trapezoid` from the first place up to each later one."""
+    axis = axis_of("cumulative_trapezoid", y, axis)
+    areas = _doubled_areas(y, x, axis)
+    if areas.dtype.is_float:
+        return cumsum(areas, axis=axis - y.ndim) / 2
+    return cumsum(areas.cast(INT64), axis=axis - y.ndim).cast(default) / 2
 
 
 @composite

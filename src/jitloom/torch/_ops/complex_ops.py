@@ -38,13 +38,13 @@ def _checked_parts(who: str, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
     return parts
 
 
-@function(name="complex")
+@function(name="complex", exact_out=True)
 def _complex(real: Tensor, imag: Tensor) -> Tensor:
     result = _from_parts(*[part.clone() for part in _checked_parts("complex", real, imag)])
     return laid_out_by(result, real, imag)
 
 
-@function(autocast=CPU_FP32)
+@function(autocast=CPU_FP32, exact_out=True)
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
     result = _from_parts(*record_all(complex_numbers.polar, *_checked_parts("polar", abs, angle)))
     return laid_out_by(result, abs, angle)

@@ -240,7 +240,7 @@ def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: 
     return with_options(filled(spread_ints("full", [size]), value, target), **options)
 
 
-def _options_like(x: Tensor, dtype: Any, options: dict[str, Any]) -> dict[str, Any]:
+def options_like(x: Tensor, dtype: Any, options: dict[str, Any]) -> dict[str, Any]:
     device = options.get("device")
     return options | {"dtype": dtype or x.dtype, "device": x.device if device is None else device}
 
@@ -250,7 +250,7 @@ def shaped_like(x: Tensor, make: Callable[..., Tensor], dtype: Any, **options: A
     keeps_layout = options.get("memory_format") in (None, dtypes.preserve_format)
     if keeps_layout:
         options.pop("memory_format", None)
-    result = make(shape_of(x), **_options_like(x, dtype, options))
+    result = make(shape_of(x), **options_like(x, dtype, options))
     if keeps_layout:
         result._layout = None
         laid_out_like(result, x)
@@ -267,12 +267,12 @@ def full_like(input: Tensor, fill_value: Any, *, dtype: Any = None, **options: A
 def new_full(
     input: Tensor, size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: Any
 ) -> Tensor:
-    return full(size, fill_value, **_options_like(input, dtype, options))
+    return full(size, fill_value, **options_like(input, dtype, options))
 
 
 @method()
 def new_tensor(input: Tensor, data: Any, *, dtype: Any = None, **options: Any) -> Tensor:
-    return tensor(data, **_options_like(input, dtype, options))
+    return tensor(data, **options_like(input, dtype, options))
 
 
 def _register_constant(name: str, value: int) -> Callable[..., Tensor]:
@@ -286,7 +286,7 @@ def _register_constant(name: str, value: int) -> Callable[..., Tensor]:
         return shaped_like(input, make, dtype, **options)
 
     def new(input: Tensor, *extents: Any, dtype: Any = None, **options: Any) -> Tensor:
-        return make(*extents, **_options_like(input, dtype, options))
+        return make(*extents, **options_like(input, dtype, options))
 
     function(name=f"{name}_like")(like)
     method(name=f"new_{name}")(new)

@@ -32,7 +32,7 @@ from jitloom.torch._ops import creation
 from jitloom.torch._ops.autocast import CUDA_PROMOTE, Policy, rounded_once
 from jitloom.torch._ops.creation import arange
 from jitloom.torch._ops.manipulation import broadcast_shapes, broadcast_tensors
-from jitloom.torch._ops.registry import method, operation
+from jitloom.torch._ops.registry import function, method, operation
 from jitloom.torch._ops.sorting import nonzero_indices
 from jitloom.torch._tensor import exchange, view_specs, views
 from jitloom.torch._tensor.memory_formats import laid_out_by_index
@@ -230,7 +230,7 @@ def _write_target(x: Tensor) -> Tensor:
     return creation.filled(shape_of(x), 0, x.dtype)
 
 
-@method()
+@operation()
 def fill_(input: Tensor, value: Operand) -> Tensor:
     if isinstance(value, Tensor) and value.ndim:
         raise ShapeError(f"fill_ takes a number or a 0-d tensor, not shape {list(value.shape)}.")
@@ -241,15 +241,26 @@ def fill_(input: Tensor, value: Operand) -> Tensor:
     return input
 
 
-@method()
+@function()
+def fill(input: Tensor, value: Operand) -> Tensor:
+    return fill_(input.clone(), value)
+
+
+@operation()
 def zero_(input: Tensor) -> Tensor:
     return input.fill_(0)
 
 
 @method()
-def fill_diagonal_(input: Tensor, fill_value: Operand) -> Tensor:
+def fill_diagonal_(input: Tensor, fill_value: Operand, wrap: bool = False) -> Tensor:
+    """With `wrap`, a tall matrix's diagonal starts again after a gap of one row."""
     if input.ndim < 2 or (input.ndim > 2 and len(set(input.shape)) > 1):
         raise ShapeError(f"fill_diagonal_ cannot find a diagonal in shape {list(input.shape)}.")
+    if wrap and input.ndim == 2:
+        rows, columns = input.shape
+        return input.masked_fill_(
+            (arange(rows) % (columns + 1))[:, None] == arange(columns), fill_value
+        )
     input[(arange(min(input.shape)),) * input.ndim] = fill_value
     return input
 
@@ -278,7 +289,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return record(indexing.masked_fill, *operands)
 
 
-@operation()
+@operation(exact_out=True, separate_out=True)
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     input, mask = broadcast_tensors(input, _checked_mask("masked_select", mask))
     return saving("masked_select", input.flatten()[mask.flatten()], mask)
@@ -305,7 +316,7 @@ def _index_vector(who: str, index: Tensor) -> Tensor:
     return (index.long() if is_like_a_mask else index).reshape(index.numel())
 
 
-@operation(linear=True)
+@operation(linear=True, exact_out=True, separate_out=True)
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     axis, indices = axis_in("index_select", input, dim), _index_vector("index_select", index)
     if not input.ndim:
@@ -420,15 +431,17 @@ def apply_(input: Tensor, callable: Callable[[Any], Any]) -> Tensor:
     return input._write(input.new_tensor(results).view(input.shape))
 
 
-@operation(linear=True)
+@operation(linear=True, exact_out=True, separate_out=True)
 def take(input: Tensor, index: Tensor) -> Tensor:
     return record(indexing.take, input.flatten(), index, axis=0)
 
 
-@operation(linear=True)
+@operation(linear=True, exact_out=True, separate_out=True)
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     """The gradient is dense, whatever `sparse_grad` allows."""
     axis = axis_in("gather", input, dim)
+    if 0 in shape_of(index):  # whatever its dtype and its other extents
+        return input.flatten()[:0].reshape(index.shape).clone()
     if not (input.ndim and index.ndim):
         lifted = [each if each.ndim else each[None] for each in (input, index)]
         return gather(lifted[0], axis, lifted[1]).reshape(index.shape)

@@ -1,4 +1,4 @@
-"""Array manipulation: joining, grids, repeating, flipping, rolling, triangles and diagonals."""
+"""Array manipulation: joining, grids, repeating, flipping, triangles, diagonals, copied views."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from jitloom._engine.ops import manipulation, sorting
 from jitloom._engine.purity import pure
 from jitloom.torch._ops.registry import function, method, operation
 from jitloom.torch._tensor import exchange
+from jitloom.torch._tensor.dtypes import contiguous_format
 from jitloom.torch._tensor.memory_formats import has_channels_last, in_format_of, laid_out_by
 from jitloom.torch._tensor.recording import (
     Dims,
@@ -35,7 +36,7 @@ def _join(op: Op, on_host: Callable[..., Any], parts: Sequence[Tensor], axis: in
     return record(op, *parts, axis=axis) if done is None else done
 
 
-@function("concat", "concatenate", linear=True)
+@function("concat", "concatenate", linear=True, separate_out=True)
 @pure
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors_in("cat", tensors):
@@ -44,7 +45,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return in_format_of(joined, tensors[0]) if all(map(has_channels_last, tensors)) else joined
 
 
-@function(linear=True)
+@function(linear=True, separate_out=True)
 @pure
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors_in("stack", tensors):
@@ -257,3 +258,24 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
 @operation()
 def diagflat(input: Tensor, offset: int = 0) -> Tensor:
     return diag_embed(input.flatten(), offset)
+
+
+def _register_copy(name: str, view: str) -> None:
+    """Register the form of the method `view` whose results are row-major copies."""
+
+    def copied(input: Tensor, *args: Any, **keywords: Any) -> Any:
+        found = getattr(input, view)(*args, **keywords)
+        if isinstance(found, Tensor):
+            return found.clone(memory_format=contiguous_format)
+        return tuple([each.clone(memory_format=contiguous_format) for each in found])
+
+    (operation if name == "narrow" else function)(name=f"{name}_copy")(copied)
+
+
+_VIEWS = (
+    "as_strided detach diagonal expand narrow permute select split split_with_sizes squeeze t "
+    "transpose unbind unfold unsqueeze view"
+)
+for _name in _VIEWS.split():
+    _register_copy(_name, _name)
+_register_copy("alias", "contiguous")

@@ -35,18 +35,18 @@ class TensorMethods(StridedTensor):
     arccosh, arccosh_, arcsin, arcsin_, arcsinh = _t.arccosh, _t.arccosh_, _t.arcsin, _t.arcsin_, _t.arcsinh
     arcsinh_, arctan, arctan2, arctan2_, arctan_ = _t.arcsinh_, _t.arctan, _t.arctan2, _t.arctan2_, _t.arctan_
     arctanh, arctanh_, argmax, argmin, argsort = _t.arctanh, _t.arctanh_, _t.argmax, _t.argmin, _t.argsort
-    argwhere, as_strided, as_subclass, as_var = _t.argwhere, _t.as_strided, subclasses.as_subclass, exchange.as_var
-    asin, asin_, asinh, asinh_, atan, atan2, atan2_ = _t.asin, _t.asin_, _t.asinh, _t.asinh_, _t.atan, _t.atan2, _t.atan2_
-    atan_, atanh, atanh_, backward, baddbmm = _t.atan_, _t.atanh, _t.atanh_, _methods.backward, _t.baddbmm
-    baddbmm_, bernoulli, bernoulli_, bincount = _t.baddbmm_, _t.bernoulli, random.bernoulli_, _t.bincount
-    bitwise_and, bitwise_and_, bitwise_left_shift = _t.bitwise_and, _t.bitwise_and_, _t.bitwise_left_shift
-    bitwise_left_shift_, bitwise_not, bitwise_not_ = _t.bitwise_left_shift_, _t.bitwise_not, _t.bitwise_not_
-    bitwise_or, bitwise_or_, bitwise_right_shift = _t.bitwise_or, _t.bitwise_or_, _t.bitwise_right_shift
-    bitwise_right_shift_, bitwise_xor, bitwise_xor_, bmm = _t.bitwise_right_shift_, _t.bitwise_xor, _t.bitwise_xor_, _t.bmm
-    broadcast_to, cauchy_, ceil, ceil_, cholesky = _t.broadcast_to, random.cauchy_, _t.ceil, _t.ceil_, _t.cholesky
-    cholesky_inverse, cholesky_solve, chunk, clamp = _t.cholesky_inverse, _t.cholesky_solve, _t.chunk, _t.clamp
-    clamp_, clamp_max, clamp_max_, clamp_min = _t.clamp_, _t.clamp_max, _t.clamp_max_, _t.clamp_min
-    clamp_min_, clip, clip_, clone, conj = _t.clamp_min_, _t.clip, _t.clip_, _t.clone, _t.conj
+    argwhere, as_strided, as_strided_scatter = _t.argwhere, _t.as_strided, _t.as_strided_scatter
+    as_subclass, as_var, asin, asin_, asinh = subclasses.as_subclass, exchange.as_var, _t.asin, _t.asin_, _t.asinh
+    asinh_, atan, atan2, atan2_, atan_, atanh = _t.asinh_, _t.atan, _t.atan2, _t.atan2_, _t.atan_, _t.atanh
+    atanh_, backward, baddbmm, baddbmm_, bernoulli = _t.atanh_, _methods.backward, _t.baddbmm, _t.baddbmm_, _t.bernoulli
+    bernoulli_, bincount, bitwise_and, bitwise_and_ = random.bernoulli_, _t.bincount, _t.bitwise_and, _t.bitwise_and_
+    bitwise_left_shift, bitwise_left_shift_, bitwise_not = _t.bitwise_left_shift, _t.bitwise_left_shift_, _t.bitwise_not
+    bitwise_not_, bitwise_or, bitwise_or_ = _t.bitwise_not_, _t.bitwise_or, _t.bitwise_or_
+    bitwise_right_shift, bitwise_right_shift_, bitwise_xor = _t.bitwise_right_shift, _t.bitwise_right_shift_, _t.bitwise_xor
+    bitwise_xor_, bmm, broadcast_to, cauchy_, ceil = _t.bitwise_xor_, _t.bmm, _t.broadcast_to, random.cauchy_, _t.ceil
+    ceil_, cholesky, cholesky_inverse, cholesky_solve = _t.ceil_, _t.cholesky, _t.cholesky_inverse, _t.cholesky_solve
+    chunk, clamp, clamp_, clamp_max, clamp_max_ = _t.chunk, _t.clamp, _t.clamp_, _t.clamp_max, _t.clamp_max_
+    clamp_min, clamp_min_, clip, clip_, clone, conj = _t.clamp_min, _t.clamp_min_, _t.clip, _t.clip_, _t.clone, _t.conj
     conj_physical, contiguous, copy_, copysign = _t.conj_physical, conversion.contiguous, indexing.copy_, _t.copysign
     copysign_, corrcoef, cos, cos_, cosh, cosh_ = _t.copysign_, _t.corrcoef, _t.cos, _t.cos_, _t.cosh, _t.cosh_
     count_nonzero, cov, cpu, cross, cuda = _t.count_nonzero, _t.cov, conversion.cpu, _t.cross, conversion.cuda
@@ -58,25 +58,26 @@ class TensorMethods(StridedTensor):
     element_size, eq, eq_, equal, erf, erf_, erfc = queries.element_size, _t.eq, _t.eq_, _t.equal, _t.erf, _t.erf_, _t.erfc
     erfc_, erfinv, erfinv_, exp, exp2, exp2_, exp_ = _t.erfc_, _t.erfinv, _t.erfinv_, _t.exp, _t.exp2, _t.exp2_, _t.exp_
     expand, expand_as, expm1, expm1_, exponential_ = views.expand, views.expand_as, _t.expm1, _t.expm1_, random.exponential_
-    fill_, fill_diagonal_, fix, fix_, flatten = indexing.fill_, indexing.fill_diagonal_, _t.fix, _t.fix_, _t.flatten
+    fill_, fill_diagonal_, fix, fix_, flatten = _t.fill_, indexing.fill_diagonal_, _t.fix, _t.fix_, _t.flatten
     flip, fliplr, flipud, float_power, floor, floor_ = _t.flip, _t.fliplr, _t.flipud, _t.float_power, _t.floor, _t.floor_
     floor_divide, floor_divide_, fmax, fmax_, fmin = _t.floor_divide, _t.floor_divide_, _t.fmax, _t.fmax_, _t.fmin
-    fmin_, fmod, fmod_, frac, frac_, gather, ge = _t.fmin_, _t.fmod, _t.fmod_, _t.frac, _t.frac_, _t.gather, _t.ge
-    ge_, geometric_, ger, get_device, greater = _t.ge_, random.geometric_, _t.ger, _t.get_device, _t.greater
-    greater_, greater_equal, greater_equal_, gt, gt_ = _t.greater_, _t.greater_equal, _t.greater_equal_, _t.gt, _t.gt_
-    heaviside, heaviside_, histc, hsplit, hypot = _t.heaviside, _t.heaviside_, _t.histc, _t.hsplit, _t.hypot
-    hypot_, igamma, igammac, index_add, index_add_ = _t.hypot_, _t.igamma, _t.igammac, _t.index_add, _t.index_add_
-    index_copy, index_copy_, index_fill, index_fill_ = _t.index_copy, _t.index_copy_, _t.index_fill, _t.index_fill_
-    index_put, index_put_, index_reduce, index_reduce_ = _t.index_put, _t.index_put_, _t.index_reduce, _t.index_reduce_
+    fmin_, fmod, fmod_, frac, frac_, frexp, gather = _t.fmin_, _t.fmod, _t.fmod_, _t.frac, _t.frac_, _t.frexp, _t.gather
+    gcd, gcd_, ge, ge_, geometric_, ger = _t.gcd, _t.gcd_, _t.ge, _t.ge_, random.geometric_, _t.ger
+    get_device, greater, greater_, greater_equal = _t.get_device, _t.greater, _t.greater_, _t.greater_equal
+    greater_equal_, gt, gt_, heaviside, heaviside_ = _t.greater_equal_, _t.gt, _t.gt_, _t.heaviside, _t.heaviside_
+    histc, histogram, hsplit, hypot, hypot_, igamma = _t.histc, _t.histogram, _t.hsplit, _t.hypot, _t.hypot_, _t.igamma
+    igammac, index_add, index_add_, index_copy = _t.igammac, _t.index_add, _t.index_add_, _t.index_copy
+    index_copy_, index_fill, index_fill_, index_put = _t.index_copy_, _t.index_fill, _t.index_fill_, _t.index_put
+    index_put_, index_reduce, index_reduce_ = _t.index_put_, _t.index_reduce, _t.index_reduce_
     index_select, inner, inverse, is_complex, is_conj = _t.index_select, _t.inner, _t.inverse, _t.is_complex, _t.is_conj
     is_contiguous, is_floating_point, is_inference = queries.is_contiguous, _t.is_floating_point, _t.is_inference
     is_neg, is_nonzero, is_pinned, is_same_size = _t.is_neg, _t.is_nonzero, conversion.is_pinned, _t.is_same_size
     is_set_to, is_shared, is_signed, isclose = storages.is_set_to, copying.is_shared, _t.is_signed, _t.isclose
     isfinite, isinf, isnan, isneginf, isposinf = _t.isfinite, _t.isinf, _t.isnan, _t.isneginf, _t.isposinf
-    isreal, istft, item, kron, kthvalue, ldexp = _t.isreal, _t.istft, exchange.item, _t.kron, _t.kthvalue, _t.ldexp
-    ldexp_, le, le_, lerp, lerp_, less, less_ = _t.ldexp_, _t.le, _t.le_, _t.lerp, _t.lerp_, _t.less, _t.less_
-    less_equal, less_equal_, lgamma, log, log10 = _t.less_equal, _t.less_equal_, _t.lgamma, _t.log, _t.log10
-    log10_, log1p, log1p_, log2, log2_, log_ = _t.log10_, _t.log1p, _t.log1p_, _t.log2, _t.log2_, _t.log_
+    isreal, istft, item, kron, kthvalue, lcm = _t.isreal, _t.istft, exchange.item, _t.kron, _t.kthvalue, _t.lcm
+    lcm_, ldexp, ldexp_, le, le_, lerp, lerp_ = _t.lcm_, _t.ldexp, _t.ldexp_, _t.le, _t.le_, _t.lerp, _t.lerp_
+    less, less_, less_equal, less_equal_, lgamma, log = _t.less, _t.less_, _t.less_equal, _t.less_equal_, _t.lgamma, _t.log
+    log10, log10_, log1p, log1p_, log2, log2_, log_ = _t.log10, _t.log10_, _t.log1p, _t.log1p_, _t.log2, _t.log2_, _t.log_
     log_normal_, log_softmax, logaddexp, logaddexp2 = random.log_normal_, _t.log_softmax, _t.logaddexp, _t.logaddexp2
     logaddexp2_, logaddexp_, logcumsumexp, logdet = _t.logaddexp2_, _t.logaddexp_, _t.logcumsumexp, _t.logdet
     logical_and, logical_and_, logical_not, logical_not_ = _t.logical_and, _t.logical_and_, _t.logical_not, _t.logical_not_
@@ -89,46 +90,48 @@ class TensorMethods(StridedTensor):
     msort, mul, mul_, multinomial, multiply = _t.msort, _t.mul, _t.mul_, _t.multinomial, _t.multiply
     multiply_, mv, mvlgamma, nan_to_num, nan_to_num_ = _t.multiply_, _t.mv, _t.mvlgamma, _t.nan_to_num, _t.nan_to_num_
     nanmean, nanmedian, nanquantile, nansum, narrow = _t.nanmean, _t.nanmedian, _t.nanquantile, _t.nansum, _t.narrow
-    ndimension, ne, ne_, neg, neg_, negative = queries.dim, _t.ne, _t.ne_, _t.neg, _t.neg_, _t.negative
-    negative_, nelement, new, new_full = _t.negative_, _t.nelement, creation.new, creation.new_full
-    new_tensor, nonzero, norm, normal_, not_equal = creation.new_tensor, _t.nonzero, _t.norm, random.normal_, _t.not_equal
-    not_equal_, numel, numpy, outer, permute = _t.not_equal_, _t.numel, exchange.numpy, _t.outer, _t.permute
-    pin_memory, pinverse, positive, pow, pow_ = conversion.pin_memory, _t.pinverse, _t.positive, _t.pow, _t.pow_
-    prod, put, put_, qr, quantile, rad2deg, rad2deg_ = _t.prod, _t.put, _t.put_, _t.qr, _t.quantile, _t.rad2deg, _t.rad2deg_
-    random_, ravel, reciprocal, reciprocal_ = random.random_, _t.ravel, _t.reciprocal, _t.reciprocal_
-    register_hook, register_post_accumulate_grad_hook = _methods.register_hook, _methods.register_post_accumulate_grad_hook
-    relu, relu_, remainder, remainder_, renorm = _t.relu, _t.relu_, _t.remainder, _t.remainder_, _t.renorm
-    renorm_, repeat, repeat_interleave = _t.renorm_, manipulation.repeat, _t.repeat_interleave
-    requires_grad_, reshape, reshape_as, resize_ = _methods.requires_grad_, _t.reshape, views.reshape_as, storages.resize_
-    resize_as_, resolve_conj, resolve_neg = storages.resize_as_, _t.resolve_conj, _t.resolve_neg
-    retain_grad, roll, rot90, round, round_, rsqrt = _methods.retain_grad, _t.roll, _t.rot90, _t.round, _t.round_, _t.rsqrt
-    rsqrt_, scatter, scatter_, scatter_add = _t.rsqrt_, _t.scatter, _t.scatter_, _t.scatter_add
-    scatter_add_, scatter_reduce, scatter_reduce_ = _t.scatter_add_, _t.scatter_reduce, _t.scatter_reduce_
-    select, select_scatter, set_, sgn, sgn_ = _t.select, _t.select_scatter, storages.set_, _t.sgn, _t.sgn_
-    share_memory_, sigmoid, sigmoid_, sign, sign_ = copying.share_memory_, _t.sigmoid, _t.sigmoid_, _t.sign, _t.sign_
-    signbit, sin, sin_, sinc, sinc_, sinh, sinh_ = _t.signbit, _t.sin, _t.sin_, _t.sinc, _t.sinc_, _t.sinh, _t.sinh_
-    size, slice_scatter, slogdet, softmax, sort = queries.size, _t.slice_scatter, _t.slogdet, _t.softmax, _t.sort
-    split, split_with_sizes, sqrt, sqrt_, square = views.split, _t.split_with_sizes, _t.sqrt, _t.sqrt_, _t.square
-    square_, squeeze, std, stft, storage_offset = _t.square_, _t.squeeze, _t.std, _t.stft, queries.storage_offset
-    stride, sub, sub_, subtract, subtract_, sum = queries.stride, _t.sub, _t.sub_, _t.subtract, _t.subtract_, _t.sum
-    sum_to_size, svd, swapaxes, swapdims, t, take = reductions.sum_to_size, _t.svd, _t.swapaxes, _t.swapdims, _t.t, _t.take
-    take_along_dim, tan, tan_, tanh, tanh_ = _t.take_along_dim, _t.tan, _t.tan_, _t.tanh, _t.tanh_
-    tensor_split, tile, to, to_dense, to_sparse = _t.tensor_split, _t.tile, conversion.to, conversion.to_dense, _t.to_sparse
-    tolist, topk, trace, transpose, tril, tril_ = exchange.tolist, _t.topk, _t.trace, _t.transpose, _t.tril, _t.tril_
-    triu, triu_, true_divide, true_divide_, trunc = _t.triu, _t.triu_, _t.true_divide, _t.true_divide_, _t.trunc
-    trunc_, type, type_as, unbind, unflatten = _t.trunc_, conversion._type, conversion.type_as, _t.unbind, _t.unflatten
-    unfold, uniform_, unique, unique_consecutive = views.unfold, random.uniform_, _t.unique, _t.unique_consecutive
-    unsqueeze, untyped_storage, var, vdot, view = _t.unsqueeze, _t.untyped_storage, _t.var, _t.vdot, views.view
-    view_as, vsplit, where, xlogy, xlogy_ = views.view_as, _t.vsplit, pointwise._where, _t.xlogy, _t.xlogy_
-    zero_ = indexing.zero_
+    narrow_copy, ndimension, ne, ne_, neg, neg_ = _t.narrow_copy, queries.dim, _t.ne, _t.ne_, _t.neg, _t.neg_
+    negative, negative_, nelement, new = _t.negative, _t.negative_, _t.nelement, creation.new
+    new_empty_strided, new_full, new_tensor = storages.new_empty_strided, creation.new_full, creation.new_tensor
+    nextafter, nextafter_, nonzero, nonzero_static = _t.nextafter, _t.nextafter_, _t.nonzero, _t.nonzero_static
+    norm, normal_, not_equal, not_equal_, numel = _t.norm, random.normal_, _t.not_equal, _t.not_equal_, _t.numel
+    numpy, outer, permute, pin_memory, pinverse = exchange.numpy, _t.outer, _t.permute, conversion.pin_memory, _t.pinverse
+    positive, pow, pow_, prod, put, put_, qr = _t.positive, _t.pow, _t.pow_, _t.prod, _t.put, _t.put_, _t.qr
+    quantile, rad2deg, rad2deg_, random_, ravel = _t.quantile, _t.rad2deg, _t.rad2deg_, random.random_, _t.ravel
+    reciprocal, reciprocal_, register_hook = _t.reciprocal, _t.reciprocal_, _methods.register_hook
+    register_post_accumulate_grad_hook, relu, relu_ = _methods.register_post_accumulate_grad_hook, _t.relu, _t.relu_
+    remainder, remainder_, renorm, renorm_, repeat = _t.remainder, _t.remainder_, _t.renorm, _t.renorm_, manipulation.repeat
+    repeat_interleave, requires_grad_, reshape = _t.repeat_interleave, _methods.requires_grad_, _t.reshape
+    reshape_as, resize_, resize_as_, resolve_conj = views.reshape_as, storages.resize_, _t.resize_as_, _t.resolve_conj
+    resolve_neg, retain_grad, roll, rot90, round = _t.resolve_neg, _methods.retain_grad, _t.roll, _t.rot90, _t.round
+    round_, rsqrt, rsqrt_, scatter, scatter_ = _t.round_, _t.rsqrt, _t.rsqrt_, _t.scatter, _t.scatter_
+    scatter_add, scatter_add_, scatter_reduce = _t.scatter_add, _t.scatter_add_, _t.scatter_reduce
+    scatter_reduce_, select, select_scatter, set_ = _t.scatter_reduce_, _t.select, _t.select_scatter, storages.set_
+    sgn, sgn_, share_memory_, sigmoid, sigmoid_ = _t.sgn, _t.sgn_, copying.share_memory_, _t.sigmoid, _t.sigmoid_
+    sign, sign_, signbit, sin, sin_, sinc, sinc_ = _t.sign, _t.sign_, _t.signbit, _t.sin, _t.sin_, _t.sinc, _t.sinc_
+    sinh, sinh_, size, slice_scatter, slogdet = _t.sinh, _t.sinh_, queries.size, _t.slice_scatter, _t.slogdet
+    softmax, sort, split, split_with_sizes, sqrt = _t.softmax, _t.sort, views.split, _t.split_with_sizes, _t.sqrt
+    sqrt_, square, square_, squeeze, std, stft = _t.sqrt_, _t.square, _t.square_, _t.squeeze, _t.std, _t.stft
+    storage_offset, stride, sub, sub_, subtract = queries.storage_offset, queries.stride, _t.sub, _t.sub_, _t.subtract
+    subtract_, sum, sum_to_size, svd, swapaxes = _t.subtract_, _t.sum, reductions.sum_to_size, _t.svd, _t.swapaxes
+    swapdims, t, take, take_along_dim, tan, tan_ = _t.swapdims, _t.t, _t.take, _t.take_along_dim, _t.tan, _t.tan_
+    tanh, tanh_, tensor_split, tile, to = _t.tanh, _t.tanh_, _t.tensor_split, _t.tile, conversion.to
+    to_dense, to_sparse, tolist, topk, trace = conversion.to_dense, _t.to_sparse, exchange.tolist, _t.topk, _t.trace
+    transpose, tril, tril_, triu, triu_, true_divide = _t.transpose, _t.tril, _t.tril_, _t.triu, _t.triu_, _t.true_divide
+    true_divide_, trunc, trunc_, type, type_as = _t.true_divide_, _t.trunc, _t.trunc_, conversion._type, conversion.type_as
+    unbind, unflatten, unfold, uniform_, unique = _t.unbind, _t.unflatten, views.unfold, random.uniform_, _t.unique
+    unique_consecutive, unsafe_chunk, unsafe_split = _t.unique_consecutive, _t.unsafe_chunk, _t.unsafe_split
+    unsafe_split_with_sizes, unsqueeze, untyped_storage = _t.unsafe_split_with_sizes, _t.unsqueeze, _t.untyped_storage
+    var, vdot, view, view_as, vsplit, where = _t.var, _t.vdot, views.view, views.view_as, _t.vsplit, pointwise._where
+    xlogy, xlogy_, zero_ = _t.xlogy, _t.xlogy_, _t.zero_
     def __abs__(self) -> Tensor: ...
     __neg__ = __abs__
     def __add__(self, other: Any) -> Tensor: ...
-    __and__ = __eq__ = __floordiv__ = __ge__ = __gt__ = __iadd__ = __iand__ = __ifloordiv__ = __ilshift__ = __add__
-    __imod__ = __imul__ = __ior__ = __ipow__ = __irshift__ = __isub__ = __itruediv__ = __ixor__ = __le__ = __add__
-    __lshift__ = __lt__ = __matmul__ = __mod__ = __mul__ = __ne__ = __or__ = __pow__ = __radd__ = __rand__ = __add__
-    __rfloordiv__ = __rlshift__ = __rmatmul__ = __rmod__ = __rmul__ = __ror__ = __rpow__ = __rrshift__ = __add__
-    __rshift__ = __rsub__ = __rtruediv__ = __rxor__ = __sub__ = __truediv__ = __xor__ = __add__
+    __and__ = __div__ = __eq__ = __floordiv__ = __ge__ = __gt__ = __iadd__ = __iand__ = __idiv__ = __ifloordiv__ = __add__
+    __ilshift__ = __imod__ = __imul__ = __ior__ = __ipow__ = __irshift__ = __isub__ = __itruediv__ = __ixor__ = __add__
+    __le__ = __lshift__ = __lt__ = __matmul__ = __mod__ = __mul__ = __ne__ = __or__ = __pow__ = __radd__ = __add__
+    __rand__ = __rdiv__ = __rfloordiv__ = __rlshift__ = __rmatmul__ = __rmod__ = __rmul__ = __ror__ = __rpow__ = __add__
+    __rrshift__ = __rshift__ = __rsub__ = __rtruediv__ = __rxor__ = __sub__ = __truediv__ = __xor__ = __add__
     def __bool__(self, kind: Any = ...) -> Any: ...
     __complex__ = __float__ = __int__ = __bool__
     @classmethod
@@ -143,4 +146,4 @@ class TensorMethods(StridedTensor):
     def new_empty(self, *extents: Any, dtype: Any = None, **options: Any) -> Tensor: ...
     new_ones = new_zeros = new_empty
     def squeeze_(self, *args: Any, **keywords: Any) -> Tensor: ...
-    t_ = transpose_ = unsqueeze_ = squeeze_
+    swapaxes_ = t_ = transpose_ = unsqueeze_ = squeeze_

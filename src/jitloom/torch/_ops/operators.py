@@ -104,6 +104,8 @@ for _symbol, _name in _ARITHMETIC.items():
     _define(_symbol, _name)
     _define(f"r{_symbol}", _name, reflected=True)
     _define(f"i{_symbol}", f"{_name}_")
+for _symbol, _name in (("div", "truediv"), ("rdiv", "rtruediv"), ("idiv", "itruediv")):
+    add_member(f"__{_symbol}__", MEMBERS[f"__{_name}__"])
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _define(_name, _name)
 for _symbol, _name in _UNARY.items():

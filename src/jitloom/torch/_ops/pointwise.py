@@ -12,12 +12,14 @@ from jitloom._engine.ops.checks import checked
 from jitloom._engine.ops.elementwise import BINARY, UNARY
 from jitloom._engine.tensor.base import TensorBase, apply
 from jitloom._engine.tensor.saved import saving
+from jitloom.torch import return_types
 from jitloom.torch._ops.autocast import CUDA_FP32
 from jitloom.torch._ops.creation import check_fits, filled
+from jitloom.torch._ops.queries import result_type
 from jitloom.torch._ops.registry import Options, dispatched, function, method, operation
 from jitloom.torch._tensor.dtypes import DEFAULT, finfo
 from jitloom.torch._tensor.memory_formats import is_reordered, laid_out_by
-from jitloom.torch._tensor.recording import Number, Op, Operand, laid_out_like, record
+from jitloom.torch._tensor.recording import Number, Op, Operand, laid_out_like, record, record_all
 from jitloom.torch._tensor.tensor import Tensor
 
 
@@ -149,6 +151,35 @@ for _op in (elementwise.logaddexp, elementwise.logaddexp2, elementwise.copysign,
     _binary(_op)
 _binary(elementwise.hypot)
 _binary(elementwise.xlogy, takes_number=True)
+
+
+def _divisibility(op: Op) -> None:
+    def of_integers(input: Tensor, other: Tensor) -> Tensor:
+        if not result_type(input, other)._engine.is_integer:
+            raise NotImplementedError(f"{op.name} takes integers, not {result_type(input, other)}.")
+        return pointwise(op, input, other)
+
+    operation(name=op.name, in_place=True)(of_integers)
+
+
+_divisibility(elementwise.gcd)
+_divisibility(elementwise.lcm)
+
+
+@operation(in_place=True)
+def nextafter(input: Tensor, other: Tensor) -> Tensor:
+    if not (_is_float(input) or _is_float(other)):
+        raise NotImplementedError(f"nextafter takes floats, but got {input.dtype}.")
+    return pointwise(elementwise.nextafter, input, other)
+
+
+@operation(exact_out=True)
+def frexp(input: Tensor) -> Any:
+    if not _is_float(input):
+        raise DTypeError(f"frexp takes floats, but got {input.dtype}.")
+    return return_types.frexp(
+        [laid_out_like(x, input) for x in record_all(elementwise.frexp, input)]
+    )
 
 
 def _scaled_sum(input: Tensor, other: Operand, alpha: Number) -> Tensor:

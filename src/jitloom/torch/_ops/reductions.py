@@ -14,7 +14,6 @@ from jitloom._engine.ops.checks import checked
 from jitloom._engine.tensor.aliasing import ComplexOperandError
 from jitloom._engine.tensor.saved import saving
 from jitloom.torch import return_types
-from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops.autocast import CUDA_FP32, FP32, rounded_once
 from jitloom.torch._ops.registry import FUNCTIONS, function, method, operation
 from jitloom.torch._tensor.dtypes import DEFAULT, as_dtype, promote_types
@@ -25,6 +24,7 @@ from jitloom.torch._tensor.recording import (
     as_floats,
     axes_in,
     axis_in,
+    ints,
     record,
     record_all,
     record_complex,
@@ -164,21 +164,72 @@ def _register_extremes(name: str, op: str) -> Callable[..., Tensor]:
 amax, amin = _register_extremes("max", "maximum"), _register_extremes("min", "minimum")
 
 
-@operation()
+@operation(exact_out=True)
 def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
     return return_types.aminmax(amin(input, dim, keepdim), amax(input, dim, keepdim))
 
 
-@function("trapz", autocast=CUDA_FP32)
-def trapezoid(
-    y: Tensor, x: Tensor | None = None, *, dx: float | None = None, dim: int = -1
-) -> Tensor:
-    if x is not None and dx is not None:
-        raise TypeError("trapezoid takes x or dx, but not both.")
-    spacing = x if x is not None else 1.0 if dx is None else dx
-    is_integer = y._stored.type.dtype.is_integer
-    y, axis = y if is_integer else as_floats(y), axis_in("trapezoid", y, dim)
-    return record(reductions.trapezoid, y, spacing, axis=axis, default=DEFAULT.dtype._engine)
+def _register_quadrature(op: Op, *aliases: str) -> None:
+    def integral(
+        y: Tensor, x: Tensor | None = None, *, dx: float | None = None, dim: int = -1
+    ) -> Tensor:
+        if x is not None and dx is not None:
+            raise TypeError(f"{op.name} takes x or dx, but not both.")
+        spacing = x if x is not None else 1.0 if dx is None else dx
+        is_integer = y._stored.type.dtype.is_integer
+        y, axis = y if is_integer else as_floats(y), axis_in(op.name, y, dim)
+        return record(op, y, spacing, axis=axis, default=DEFAULT.dtype._engine)
+
+    function(*aliases, name=op.name, autocast=CUDA_FP32)(integral)
+
+
+_register_quadrature(reductions.trapezoid, "trapz")
+_register_quadrature(reductions.cumulative_trapezoid)
+
+
+def _derivative(y: Tensor, axis: int, spacing: Any, edge_order: int) -> Tensor:
+    """That of the parabola through each point and its neighbours."""
+    y = y.movedim(axis, -1)
+    are_places = isinstance(spacing, Tensor) and spacing.ndim
+    if y.shape[-1] <= edge_order or (are_places and spacing.shape != y.shape[-1:]):
+        raise ShapeError(
+            f"gradient needs over {edge_order} elements along dim {axis}, and as many "
+            f"coordinates if any, but there are {y.shape[-1]}."
+        )
+    if are_places and spacing.is_meta != y.is_meta:
+        raise JitloomError(f"gradient got an input on {y.device}, and spacing on {spacing.device}.")
+    gaps = spacing.diff() if are_places else spacing
+    slopes = y.diff() / gaps
+    if are_places:
+        before, after = gaps[:-1], gaps[1:]
+        inner = (slopes[..., :-1] * after + slopes[..., 1:] * before) / (before + after)
+    else:
+        inner = (y[..., 2:] - y[..., :-2]) / (2 * gaps)
+    first, last = slopes[..., :1], slopes[..., -1:]
+    if edge_order == 2:  # a chord's slope is the mean of the parabola's at its ends
+        first, last = 2 * first - inner[..., :1], 2 * last - inner[..., -1:]
+    joined: Tensor = FUNCTIONS["cat"](
+        [each.movedim(-1, axis) for each in (first, inner, last)], axis
+    )
+    return joined
+
+
+@function()
+def gradient(
+    input: Tensor, *, spacing: Any = None, dim: Dims = None, edge_order: int = 1
+) -> tuple[Tensor, ...]:
+    """Finite differences along each of `dim`. `spacing` has a gap or the coordinates for each."""
+    dims = range(input.ndim) if dim is None else ints("gradient", dim)
+    axes = [axis_in("gradient", input, each) for each in dims]
+    if not isinstance(spacing, tuple | list):
+        spacing = [1 if spacing is None else spacing] * len(axes)
+    if edge_order not in (1, 2) or not len(spacing) == len(axes) == len(set(axes)):
+        raise ShapeError(
+            "gradient needs an edge_order of 1 or 2, and a spacing for each of distinct dims, but "
+            f"got {edge_order}, and {len(spacing)} for {axes}."
+        )
+    y = input if input.is_complex() else as_floats(input)
+    return tuple([_derivative(y, *pair, edge_order) for pair in zip(axes, spacing, strict=True)])
 
 
 def _register_cumulative(op: Op, *, linear: bool = False) -> None:
@@ -233,6 +284,16 @@ _register_softmax(activations.softmax)
 _register_softmax(activations.log_softmax)
 
 
+@rounded_once
+def _with_fractional_correction(
+    op: Op, x: Tensor, dim: Dims, keepdim: bool, correction: float
+) -> Tensor:
+    uncorrected = reduced(op.name, op, x, dim, keepdim, correction=0)
+    count = x.numel() // (uncorrected.numel() or 1)
+    scale = count / (count - correction) if count > correction else math.inf
+    return uncorrected * (scale if op is reductions.variance else math.sqrt(scale))
+
+
 def _register_dispersion(name: str, op: Op) -> None:
     """Register `var` and `var_mean`, or those of `std`."""
 
@@ -250,7 +311,9 @@ def _register_dispersion(name: str, op: Op) -> None:
         elif unbiased is not None:
             raise TypeError(f"{name} takes unbiased or correction, but not both.")
         if correction != int(correction):
-            raise unsupported(f"a fractional correction in {name}")
+            return _with_fractional_correction(
+                op, require_floats(name, input), dim, keepdim, correction
+            )
         return reduced(
             name, op, require_floats(name, input), dim, keepdim, correction=int(correction)
         )

@@ -18,12 +18,21 @@ from functools import partial, update_wrapper
 from typing import Any, TypedDict, Unpack
 
 from jitloom._engine.backends.base import META
-from jitloom._engine.errors import GradientError
+from jitloom._engine.errors import DTypeError, GradientError, JitloomError
 from jitloom._engine.runtime.value import LOCK
-from jitloom._engine.tensor.aliasing import ComplexOperandError, has_aliases
+from jitloom._engine.tensor import layout
+from jitloom._engine.tensor.aliasing import ComplexOperandError, check_no_overlap, has_aliases
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._compat.absent import unsupported
-from jitloom.torch._ops.autocast import F, Function, Policy, policy_of, with_casts, without_casts
+from jitloom.torch._ops.autocast import (
+    F,
+    Function,
+    Policy,
+    policy_of,
+    tensors_among,
+    with_casts,
+    without_casts,
+)
 from jitloom.torch._ops.dispatch import (
     MODES_IN_USE,
     PLAIN,
@@ -57,6 +66,10 @@ class Options(TypedDict, total=False):
     """Its `input` may be a Python number."""
     scales: tuple[str, ...]
     """Keywords that the deprecated overload takes right after `input`: `x.add_(alpha, y)`."""
+    exact_out: bool
+    """Its `out=` must have the result's dtype."""
+    separate_out: bool
+    """Its `out=` must share no memory with an operand."""
 
 
 def _wrap(plain: Function, name: str) -> Function:
@@ -81,7 +94,10 @@ def _wrap(plain: Function, name: str) -> Function:
             if out is None:
                 return call(*args, **keywords)
             with LOCK:
-                return _write_out(name, out, without_casts(call, args, keywords))
+                if getattr(plain, "separate_out", False):
+                    _check_separate(name, out, (*args, *keywords.values()))
+                result = without_casts(call, args, keywords)
+                return _write_out(name, out, result, getattr(plain, "exact_out", False))
         if META.is_in_use or (keywords and "device" in keywords):
             device = default_for_call(() if name in TAKE_DATA else args, keywords)
             if device is not None:
@@ -122,16 +138,50 @@ def _number_first(plain: Function, name: str, first: Any, *others: Any) -> Any:
     return FUNCTIONS["tensor"](first), *others
 
 
-def _write_out(name: str, out: Any, result: Any) -> Any:
+def _are_known_to_overlap(a: Tensor, b: Tensor) -> bool:
+    """As in PyTorch, tensors with gaps get the benefit of the doubt."""
+    if a is b or a._bases()[0]._storage is not b._bases()[0]._storage:
+        return a is b
+    first, second = sorted([a._strided(), b._strided()], key=lambda each: each.offset)
+    if not all(0 not in x.shape and layout.is_compact(*x[:2]) for x in (first, second)):
+        return False
+    return second.offset < first.offset + layout.span(*first[:2])
+
+
+def _check_separate(name: str, out: Any, operands: tuple[Any, ...]) -> None:
+    if any(
+        _are_known_to_overlap(a, b) for a in tensors_among([out]) for b in tensors_among(operands)
+    ):
+        raise JitloomError(
+            f"{name} cannot take an out= that shares memory with an operand.",
+            hint="Pass a clone() of the operand.",
+        )
+
+
+def _write_out(name: str, out: Any, result: Any, is_exact: bool) -> Any:
     if isinstance(result, tuple):
-        return type(result)([_write_out(name, *pair) for pair in zip(out, result, strict=True)])
+        pairs = list(zip(out, result, strict=True))
+        for pair in pairs:  # so that a refusal leaves all of them as they were
+            _check_out(name, *pair, is_exact)
+        return type(result)([_resized_out(*pair)._write(pair[1]) for pair in pairs])
+    _check_out(name, out, result, is_exact)
+    return _resized_out(out, result)._write(result)
+
+
+def _check_out(name: str, out: Tensor, result: Tensor, is_exact: bool) -> None:
+    check_no_overlap(out)
+    if is_exact and out.dtype is not result.dtype:
+        raise DTypeError(f"{name} needs an out= of {result.dtype}, but got {out.dtype}.")
     if CONTEXT.grad_enabled and (result.requires_grad or out.requires_grad):
         raise GradientError(f"{name} cannot be differentiated when it is given out=.")
+
+
+def _resized_out(out: Tensor, result: Tensor) -> Tensor:
     if out.shape != result.shape and has_aliases((out._parts or (out,))[0]):
         out.resize_(result.shape)
     elif out.shape != result.shape:
         out.data = out.new_empty(result.shape)
-    return out._write(result)
+    return out
 
 
 def _in_place(public: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -59,7 +60,7 @@ def topk(
     return return_types.topk(found)
 
 
-@operation()
+@operation(exact_out=True, separate_out=True)
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     settings = {"rank": operator.index(k), "keepdims": bool(keepdim)}
     return return_types.kthvalue(_along_dim(sorting.kthvalue, input, dim, **settings))
@@ -138,6 +139,17 @@ def nonzero_indices(x: Tensor) -> tuple[Tensor, ...]:
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     found = nonzero_indices(input)
     return found if as_tuple else column_major(stack(found, 1)[:, : input.ndim].clone())
+
+
+@operation()
+def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    """The first `size` rows of `nonzero`, padded with `fill_value`. It does not flush."""
+    if size < 0:
+        raise ShapeError(f"nonzero_static needs a size of at least 0, but got {size}.")
+    if not (input.ndim and input.numel() and size):
+        return input.new_full((size, input.ndim), fill_value, dtype=NAMED["int64"])
+    found = stack(record_all(sorting.nonzero, input, count=operator.index(size), dtype=INT64), 1)
+    return found.masked_fill(creation.arange(size)[:, None] >= input.count_nonzero(), fill_value)
 
 
 @function()
@@ -231,3 +243,74 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     elif weights.dtype is not NAMED["float32"]:
         weights = weights.double()
     return weights.new_zeros(max(greatest + 1, minlength)).index_add(0, input.long(), weights)
+
+
+def _bin_edges(values: Tensor, bins: Any, limits: Any) -> Tensor:
+    """Finding the range of `values` flushes."""
+    if isinstance(bins, Tensor):
+        if bins.ndim != 1 or len(bins) < 2 or bins.dtype is not values.dtype or limits is not None:
+            raise ShapeError(
+                f"A histogram's edges are a vector of two or more {values.dtype}, and take no "
+                f"range, but got {bins.dtype} of shape {list(bins.shape)} and range={limits}."
+            )
+        return bins.detach().clone()
+    if limits is None:
+        limits = stack(values.aminmax()).tolist() if len(values) else (0, 1)
+    low, high = limits
+    if bins < 1 or not -math.inf < low <= high < math.inf:
+        raise ShapeError(f"A histogram cannot have {bins} bins from {low} to {high}.")
+    margin = 0.5 if low == high else 0
+    return creation.linspace(low - margin, high + margin, bins + 1, dtype=values.dtype)
+
+
+@function()
+def histogramdd(
+    input: Tensor,
+    bins: Any,
+    range: Any = None,
+    weight: Tensor | None = None,
+    density: bool = False,
+) -> Any:
+    """Of points along the last axis. The last bin of each axis includes its right edge."""
+    rank = input.shape[-1] if input.ndim > 1 else 0
+    bins = [bins] * rank if isinstance(bins, int) else bins
+    if not rank or len(bins) != rank or (range is not None and len(range) != 2 * rank):
+        raise ShapeError(
+            f"histogramdd needs bins, and any two limits, for each of the last axis's elements in "
+            f"shape {list(input.shape)}, but got {len(bins)} and range={range}."
+        )
+    if not input.is_floating_point():
+        raise NotImplementedError(f"A histogram takes floats, but got {input.dtype}.")
+    weight = input.new_ones(input.shape[:-1]) if weight is None else weight.detach()
+    if weight.shape != input.shape[:-1] or weight.dtype is not input.dtype:
+        raise ShapeError(
+            f"A histogram needs a weight of {input.dtype} for each of {list(input.shape[:-1])} "
+            f"points, but got {weight.dtype} of shape {list(weight.shape)}."
+        )
+    weight, volumes, all_edges = weight.flatten(), input.new_ones(()), []
+    cells = creation.full_like(weight, 0, dtype=NAMED["int64"])
+    for n, values in enumerate(input.detach().flatten(0, -2).unbind(1)):
+        edges = _bin_edges(values, bins[n], None if range is None else range[2 * n : 2 * n + 2])
+        count, is_inside = len(edges) - 1, (values >= edges[0]) & (values <= edges[-1])
+        cells = cells * count + (searchsorted(edges, values, right=True) - 1).clamp(0, count - 1)
+        weight, volumes = weight.where(is_inside, 0), volumes[..., None] * edges.diff()
+        all_edges.append(edges)
+    totals = input.new_zeros(volumes.numel(), dtype=NAMED["float64"])  # float32 stops at 2 ** 24
+    totals = totals.index_add(0, cells, weight.double()).view(volumes.shape)
+    totals = totals / totals.sum() / volumes if density else totals
+    return return_types.histogramdd(totals.to(input.dtype), tuple(all_edges))
+
+
+@operation()
+def histogram(
+    input: Tensor,
+    bins: Any = 100,
+    *,
+    range: Any = None,
+    weight: Tensor | None = None,
+    density: bool = False,
+) -> Any:
+    """`bins` is a count of equal bins, or a vector of their edges."""
+    weights = None if weight is None else weight.flatten()
+    totals, (edges,) = histogramdd(input.flatten()[:, None], [bins], range, weights, density)
+    return return_types.histogram(totals, edges)

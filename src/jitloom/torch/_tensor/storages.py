@@ -15,9 +15,10 @@ from jitloom._engine.tensor.aliasing import base_of, make_view
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.layout import Layout, span
 from jitloom._engine.tensor.view_ops import NEGATION
+from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.manipulation import cat
-from jitloom.torch._ops.registry import method, operation
+from jitloom.torch._ops.registry import function, method, operation
 from jitloom.torch._tensor import exchange, memory_formats
 from jitloom.torch._tensor import view_specs as specs
 from jitloom.torch._tensor.recording import ints, spread_ints
@@ -87,6 +88,57 @@ def as_strided(
     return view
 
 
+@operation()
+def as_strided_scatter(
+    input: Tensor,
+    src: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    storage_offset: int | None = None,
+) -> Tensor:
+    """What `input` would hold after `src` was copied into that view of its storage."""
+    if CONTEXT.grad_enabled and input.requires_grad:  # PyTorch's is not the derivative
+        raise unsupported("a gradient for the input of as_strided_scatter")
+    own, whole = input._strided(), as_strided(input, (len(flat(input)),), (1,), 0).clone()
+    view = as_strided(whole, size, stride, own.offset if storage_offset is None else storage_offset)
+    if view.shape != src.shape:
+        raise ShapeError(f"A source of {list(src.shape)} does not fit {list(view.shape)}.")
+    view.copy_(src)
+    return view_of(whole, *own[:3]).clone()
+
+
+@function()
+def empty_strided(
+    size: Sequence[int], stride: Sequence[int], *, requires_grad: bool = False, **options: Any
+) -> Tensor:
+    shape, strides = ints("empty_strided", size), ints("empty_strided", stride)
+    if len(shape) != len(strides) or min(shape + strides, default=0) < 0:
+        raise ShapeError(f"empty_strided cannot give shape {list(shape)} strides {list(strides)}.")
+    if _layout.is_compact(shape, strides):
+        x = creation.empty(shape, **options)
+        for each in (x, *(x._parts or ())):
+            each._layout = Layout(shape, strides, 0, True)
+    else:
+        x = view_of(creation.empty(span(shape, strides), **options), shape, strides, 0).detach()
+    return x.requires_grad_(requires_grad)
+
+
+@method()
+def new_empty_strided(
+    input: Tensor, size: Sequence[int], stride: Sequence[int], *, dtype: Any = None, **options: Any
+) -> Tensor:
+    return empty_strided(size, stride, **creation.options_like(input, dtype, options))
+
+
+@function()
+def empty_permuted(size: Sequence[int], physical_layout: Sequence[int], **options: Any) -> Tensor:
+    """`physical_layout` lists the axes from the outermost in memory to the innermost."""
+    shape, order = ints("empty_permuted", size), ints("empty_permuted", physical_layout)
+    if sorted(order) != list(range(len(shape))):
+        raise ShapeError(f"{list(order)} is no order of the axes of shape {list(shape)}.")
+    return empty_strided(shape, _layout.dense(shape, True, order).strides, **options)
+
+
 def _place(x: Tensor, other: Tensor, layout: Layout) -> None:
     """Have `x` lie at `layout` in the storage of `other`, which grows if it must."""
     if aliasing.negations(other) % 2:
@@ -130,7 +182,7 @@ def resize_(input: Tensor, *sizes: Any, size: Any = None, memory_format: Any = N
     return input
 
 
-@method()
+@operation()
 def resize_as_(input: Tensor, the_template: Tensor, *, memory_format: Any = None) -> Tensor:
     return resize_(input, the_template.shape, memory_format=memory_format)
 

@@ -372,9 +372,9 @@ class Tensor(TensorMethods):
 Tensor._plain = Tensor
 declare_absent(
     Tensor,
-    "as_strided_ as_strided_scatter chalf coalesce col_indices crow_indices dense_dim dequantize "
-    "dim_order frexp gcd geqrf histogram i0 indices int_repr is_coalesced lcm lu "
-    "lu_solve map_ module_load new_empty_strided nextafter nonzero_static orgqr ormqr "
+    "as_strided_ chalf coalesce col_indices crow_indices dense_dim dequantize "
+    "dim_order geqrf i0 indices int_repr is_coalesced lu "
+    "lu_solve map_ module_load orgqr ormqr "
     "qscheme record_stream sparse_dim sparse_mask storage to_mkldnn "
     "to_sparse_coo to_sparse_csr triangular_solve values xpu",
 )

@@ -171,6 +171,8 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 @operation()
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     axis = specs.existing_axis("narrow", shape_of(input), dim)
+    if isinstance(start, Tensor) and (start.ndim or not start._stored.type.dtype.is_integer):
+        raise ShapeError(f"narrow takes one integer as its start, not {start._stored.type}.")
     first, count = ints("narrow", (start, length))
     extent = shape_of(input)[axis]
     if not -extent <= first <= extent:
@@ -191,7 +193,7 @@ def _all_viewed(x: Tensor, chosen: Sequence[ViewSpec]) -> tuple[Tensor, ...]:
     return tuple([make_view(x, spec) for spec in chosen])
 
 
-@operation()
+@operation("unsafe_split_with_sizes")
 def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, ints("split", split_sizes), dim)
 
@@ -211,6 +213,11 @@ function()(named("split", _split))
 
 
 @operation()
+def unsafe_split(input: Tensor, split_size: int, dim: int = 0) -> tuple[Tensor, ...]:
+    return split(input, split_size, dim)
+
+
+@operation("unsafe_chunk")
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     axis = specs.existing_axis("chunk", shape_of(input), dim)
     if chunks < 1:
@@ -285,5 +292,5 @@ def _changing_shape(plain: Any) -> None:
     method()(named(f"{plain.__name__}_", change))
 
 
-for _plain in (squeeze, unsqueeze, transpose, t):
+for _plain in (squeeze, unsqueeze, transpose, swapaxes, t):
     _changing_shape(_plain)

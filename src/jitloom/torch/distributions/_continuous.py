@@ -154,6 +154,15 @@ class Exponential(Gamma):
         return -(-value).log1p() / self.rate
 
 
+class Chi2(Gamma):
+    """The sum of the squares of `df` standard Gaussians."""
+
+    df = property(lambda self: self.concentration * 2)
+
+    def __init__(self, df: Any, validate_args: bool | None = None) -> None:
+        super().__init__(df / 2, 0.5, validate_args)
+
+
 class Dirichlet(ByFormula):
     """Shares on the last axis that sum to 1, whose means are in proportion to `concentration`."""
 
@@ -265,6 +274,12 @@ class Cauchy(_LocationScale):
     def _standard(self, blank: Tensor) -> Any:
         return blank.cauchy_()
 
+    def cdf(self, value: Tensor) -> Any:
+        return ((value - self.loc) / self.scale).atan() / math.pi + 0.5
+
+    def icdf(self, value: Tensor) -> Any:
+        return self.loc + self.scale * ((value - 0.5) * math.pi).tan()
+
 
 class Gumbel(_LocationScale):
     """The limit of the greatest of many draws."""
@@ -357,3 +372,113 @@ class MultivariateNormal(Distribution):
         shift = other._whitened((self.loc - other.loc).unsqueeze(-1)).squeeze(-1)
         along_axes = record(ops.normal_kl, shift, linalg.diagonal(factor), 0.0, 1.0)
         return along_axes.sum(-1) + factor.tril(-1).square().sum((-2, -1)) / 2
+
+
+class LowRankMultivariateNormal(Distribution):
+    """With the covariance `cov_factor @ cov_factor.mT + diag(cov_diag)`, which is not formed."""
+
+    has_rsample = True
+    mean = mode = property(lambda self: self.loc)
+    variance = property(lambda self: self.cov_factor.square().sum(-1) + self.cov_diag)
+    covariance_matrix = property(
+        lambda self: self.cov_factor @ self.cov_factor.mT + self.cov_diag.diag_embed()
+    )
+    precision_matrix = property(lambda self: linalg.inv(self.covariance_matrix))
+    scale_tril = property(lambda self: linalg.cholesky(self.covariance_matrix))
+
+    def __init__(
+        self, loc: Tensor, cov_factor: Tensor, cov_diag: Tensor, validate_args: bool | None = None
+    ) -> None:
+        if loc.ndim < 1 or not loc.shape[-1:] == cov_factor.shape[-2:-1] == cov_diag.shape[-1:]:
+            shapes = [list(x.shape) for x in (loc, cov_factor, cov_diag)]
+            raise ShapeError(
+                f"LowRankMultivariateNormal needs [n], [n, rank] and [n], not {shapes}."
+            )
+        shape = torch.broadcast_shapes(loc.shape, cov_factor.shape[:-1], cov_diag.shape)
+        super().__init__(shape[:-1], shape[-1:], validate_args)
+        self.loc, self.cov_diag = loc.expand(shape), cov_diag.expand(shape)
+        self.cov_factor = cov_factor.expand(*shape, -1)
+        self._require("a positive cov_diag", lambda: cov_diag > 0)
+        inner = cov_factor.mT @ (cov_factor / cov_diag[..., None])
+        capacitance = inner + torch.eye(inner.shape[-1], dtype=inner.dtype)
+        self._root = linalg.cholesky(capacitance).expand(*shape[:-1], -1, -1)
+
+    def rsample(self, sample_shape: Shape = ()) -> Any:
+        shape, dtype = self._extended_shape(sample_shape), self.loc.dtype
+        shared = torch.randn((*shape[:-1], self.cov_factor.shape[-1], 1), dtype=dtype)
+        own = torch.randn(shape, dtype=dtype) * self.cov_diag.sqrt()
+        return self.loc + (self.cov_factor @ shared).squeeze(-1) + own
+
+    def log_prob(self, value: Tensor) -> Any:
+        """By the Woodbury identity."""
+        gap = value - self.loc
+        scaled = gap / self.cov_diag
+        shared = linalg.inv(self._root) @ (self.cov_factor.mT @ scaled[..., None])
+        distance = (gap * scaled).sum(-1) - shared.square().sum((-2, -1))
+        return (self.event_shape[0] - distance) / 2 - self.entropy()
+
+    def entropy(self) -> Any:
+        own = record(ops.normal_entropy, 0.0, self.cov_diag.sqrt()).sum(-1)
+        return own + linalg.diagonal(self._root).log().sum(-1)
+
+
+class Wishart(Distribution):
+    """The sum of the outer products of `df` draws from a `MultivariateNormal` with mean 0."""
+
+    has_rsample = True
+    scale_tril = property(lambda self: self._normal.scale_tril)
+    covariance_matrix = property(lambda self: self._normal.covariance_matrix)
+    precision_matrix = property(lambda self: self._normal.precision_matrix)
+    mean = property(lambda self: self.df[..., None, None] * self.covariance_matrix)
+
+    def __init__(
+        self,
+        df: Any,
+        covariance_matrix: Tensor | None = None,
+        precision_matrix: Tensor | None = None,
+        scale_tril: Tensor | None = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        forms = covariance_matrix, precision_matrix, scale_tril
+        matrix = next((x for x in forms if x is not None), None)
+        if matrix is None or matrix.ndim < 2:
+            raise ValueError("Wishart needs a covariance_matrix, precision_matrix or scale_tril.")
+        df, side = as_tensor(df, matrix.dtype), matrix.shape[-1]
+        self._normal = MultivariateNormal(matrix.new_zeros(*df.shape, side), *forms, validate_args)
+        super().__init__(self._normal.batch_shape, (side, side), validate_args)
+        self.df = df.expand(self.batch_shape)
+        self._require(f"a df above {side - 1}", lambda: df > side - 1)
+
+    @property
+    def variance(self) -> Any:
+        own = self._normal.variance
+        products = own[..., None] * own[..., None, :]
+        return self.df[..., None, None] * (self.covariance_matrix.square() + products)
+
+    def rsample(self, sample_shape: Shape = ()) -> Any:
+        """By Bartlett's decomposition."""
+        degrees = self.df[..., None] - torch.arange(self.event_shape[0])
+        lengths = Chi2(degrees, validate_args=False).rsample(sample_shape).sqrt()
+        below = torch.randn(self._extended_shape(sample_shape), dtype=lengths.dtype).tril(-1)
+        root = self.scale_tril @ (below + lengths.diag_embed())
+        return root @ root.mT
+
+    def _log_det_of_twice_scale(self) -> Any:
+        return (2 * self._normal._scales.square()).log().sum(-1)
+
+    def log_prob(self, value: Tensor) -> Any:
+        self._require(
+            "positive definite values", lambda: constraints.positive_definite.check(value)
+        )
+        side = self.event_shape[0]
+        powers = (self.df - side - 1) * linalg.slogdet(value)[
+            1
+        ] - self.df * self._log_det_of_twice_scale()
+        trace = (self.precision_matrix * value).sum((-2, -1))
+        return (powers - trace) / 2 - special.multigammaln(self.df / 2, side)
+
+    def entropy(self) -> Any:
+        side, half = self.event_shape[0], self.df / 2
+        slope = (half[..., None] - torch.arange(side) / 2).digamma().sum(-1)
+        spread = (side + 1) / 2 * (self._log_det_of_twice_scale() + slope)
+        return spread + special.multigammaln(half, side) + half * (side - slope)

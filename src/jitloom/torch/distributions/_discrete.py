@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any, ClassVar
 
 from jitloom import torch
@@ -11,7 +12,14 @@ from jitloom._engine.ops import distributions as ops
 from jitloom.torch._tensor.recording import record, record_all
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.distributions import constraints
-from jitloom.torch.distributions._base import ByFormula, Formulas, Shape, broadcast_all
+from jitloom.torch.distributions._base import (
+    ByFormula,
+    Distribution,
+    Formulas,
+    Shape,
+    broadcast_all,
+)
+from jitloom.torch.distributions._continuous import Gamma
 
 
 def _one_of(who: object, probs: Any, logits: Any) -> Any:
@@ -154,6 +162,48 @@ class OneHotCategorical(_OfCategories):
         return record(ops.one_hot_log_prob, self._checked(value), self.logits)
 
 
+class OneHotCategoricalStraightThrough(OneHotCategorical):
+    """Its `rsample` is a sample that has the gradient of `probs`."""
+
+    has_rsample = True
+
+    def rsample(self, sample_shape: Shape = ()) -> Any:
+        return self.sample(sample_shape) + (self.probs - self.probs.detach())
+
+
+class Multinomial(Distribution):
+    """How often each category comes up in `total_count` draws."""
+
+    probs = property(lambda self: self._single.probs)
+    logits = property(lambda self: self._single.logits)
+    mean = property(lambda self: self.probs * self.total_count)
+    variance = property(lambda self: self.mean * (1 - self.probs))
+
+    def __init__(
+        self,
+        total_count: int = 1,
+        probs: Any = None,
+        logits: Any = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        self.total_count = operator.index(total_count)
+        self._single = Categorical(probs, logits, validate_args)
+        super().__init__(self._single.batch_shape, self.probs.shape[-1:], validate_args)
+
+    def sample(self, sample_shape: Shape = ()) -> Any:
+        drawn = self._single.sample((self.total_count, *sample_shape)).movedim(0, -1)
+        counts = drawn.new_zeros(self._extended_shape(sample_shape))
+        return counts.scatter_add(-1, drawn, torch.ones_like(drawn)).to(self.probs.dtype)
+
+    def log_prob(self, value: Tensor) -> Any:
+        self._require(
+            "counts of at least 0, and of at most total_count in all",
+            lambda: (value >= 0).all(-1) & (value.sum(-1) <= self.total_count),
+        )
+        powers = self.logits.where(value != 0, 0) * value
+        return (value.sum(-1) + 1).lgamma() + (powers - (value + 1).lgamma()).sum(-1)
+
+
 class Poisson(ByFormula):
     """The number of events where `rate` are expected."""
 
@@ -173,13 +223,8 @@ class Poisson(ByFormula):
         return torch.poisson(self.rate.expand(self._extended_shape(sample_shape)))
 
 
-class Binomial(_OfTrials):
-    """The number of successes in `total_count` trials."""
-
+class _OfCountedTrials(_OfTrials):
     _parameter_names = "total_count", *_OfTrials._parameter_names
-    _formulas = Formulas(ops.binomial_log_prob)
-    mean = property(lambda self: self.total_count * self.probs)
-    variance = property(lambda self: self.mean * (1 - self.probs))
 
     def __init__(
         self,
@@ -193,9 +238,44 @@ class Binomial(_OfTrials):
         super().__init__(probs, logits, validate_args)
         self.total_count = total_count.to(given.dtype)
 
+
+class Binomial(_OfCountedTrials):
+    """The number of successes in `total_count` trials."""
+
+    _formulas = Formulas(ops.binomial_log_prob)
+    mean = property(lambda self: self.total_count * self.probs)
+    variance = property(lambda self: self.mean * (1 - self.probs))
+
     def _supports(self, value: Any) -> Any:
         return _is_count(value, self.total_count + 1)
 
     def sample(self, sample_shape: Shape = ()) -> Any:
         shape = self._extended_shape(sample_shape)
         return torch.binomial(self.total_count.expand(shape), self.probs.expand(shape))
+
+
+class NegativeBinomial(_OfCountedTrials):
+    """The number of successes before `total_count` failures."""
+
+    _formulas = Formulas(ops.negative_binomial_log_prob)
+    mean = property(lambda self: self.total_count * self.logits.exp())
+    variance = property(lambda self: self.mean / (-self.logits).sigmoid())
+    mode = property(lambda self: ((self.total_count - 1) * self.logits.exp()).floor().clamp(0))
+
+    def __init__(
+        self,
+        total_count: Any,
+        probs: Any = None,
+        logits: Any = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        super().__init__(total_count, probs, logits, validate_args)
+        self._require("a total_count of at least 0", lambda: self.total_count >= 0)
+        self._require("probs below 1", lambda: (self.probs < 1) | (probs is None))
+
+    def _supports(self, value: Any) -> Any:
+        return _is_count(value, math.inf)
+
+    def sample(self, sample_shape: Shape = ()) -> Any:
+        rates = Gamma(self.total_count, (-self.logits).exp(), validate_args=False)
+        return torch.poisson(rates.sample(sample_shape))

@@ -10,7 +10,9 @@ from jitloom.torch.optim.optimizer import Optimizer as Optimizer
 
 _packages.export_all(globals(), "lr_scheduler")
 _NAMES = vars(_algorithms)["__all__"]
-_PATHS = {name.lower(): name for name in _NAMES if name not in ("SparseAdam", "Muon")}
-_packages.alias_submodules(__name__, _algorithms, **_PATHS, sparse_adam="SparseAdam", muon="")
+_PATHS = {name.lower(): name for name in _NAMES if name not in ("SparseAdam", "Muon", "Adafactor")}
+_packages.alias_submodules(
+    __name__, _algorithms, **_PATHS, sparse_adam="SparseAdam", muon="", _adafactor=""
+)
 _set_public_module(globals())
 __getattr__ = _absent(__name__)

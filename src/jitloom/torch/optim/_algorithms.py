@@ -384,6 +384,49 @@ class Rprop(FusedOptimizer):
         return filled_like(parameter, float(group["lr"]) if key == "step_size" else 0)
 
 
+class Adafactor(FusedOptimizer):
+    """Steps relative to each parameter's size, with a factored second moment for matrices."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 1e-3),
+        d: float = 1.0,
+        weight_decay: float = 0.0,
+        *,
+        foreach: Switch = None,
+        maximize: bool = False,
+    ) -> None:
+        if not (beta2_decay <= 0 and d >= 1):
+            raise ValueError(
+                f"Adafactor needs beta2_decay <= 0 and d >= 1, not {beta2_decay} and {d}."
+            )
+        super().__init__(params, locals())
+
+    def _update(self, updates: Step, group: Group, steps: Any, params: list[Tensor]) -> None:
+        kinds: dict[tuple[bool, Any], list[Tensor]] = {}
+        for each in params:
+            kinds.setdefault((each.ndim > 1, each.dtype), []).append(each)
+        for (is_factored, dtype), alike in kinds.items():
+            eps, least_scale = group["eps"]
+            rates = group["lr"], group["weight_decay"], group["beta2_decay"]
+            limits = torch.finfo(dtype).eps if eps is None else eps, least_scale, group["d"]
+            keys = ("row_var", "col_var") if is_factored else ("variance",)
+            rule = Rule(optimizers.adafactor, keys, (*rates, *limits, steps))
+            self._apply(updates, group, steps, rule, alike)
+
+    def _state_shape(self, key: str, parameter: Tensor) -> tuple[int, ...]:
+        shape = list(parameter.shape)
+        if key in ("row_var", "col_var") and parameter.ndim > 1:
+            shape[-1 if key == "row_var" else -2] = 1
+        return tuple(shape)
+
+    def _initial(self, key: str, parameter: Tensor, group: Group) -> Any:
+        return parameter.real.new_zeros(self._state_shape(key, parameter))
+
+
 class Muon(FusedOptimizer):
     """For real matrices only. `adjust_lr_fn` scales each one's rate by its shape."""
 

@@ -45,7 +45,9 @@ class FusedOptimizer(Optimizer):
         if defaults.get("differentiable"):
             raise unsupported(f"differentiable=True in {who}")
         for name in _NON_NEGATIVE.split():
-            if not defaults.get(name, 0) >= 0:
+            given = defaults.get(name, 0)
+            values = [x or 0 for x in given] if isinstance(given, tuple | list) else [given]
+            if not all(value >= 0 for value in values):
                 raise ValueError(f"{who} got {name}={defaults[name]}, which cannot be negative.")
         betas = defaults.get("betas", (0, 0))
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
@@ -55,6 +57,9 @@ class FusedOptimizer(Optimizer):
     def _rule(self, group: Group, steps: Any) -> Rule:
         """`steps` counts this step too. Without `_counts_steps`: whether there is a momentum."""
         raise NotImplementedError
+
+    def _state_shape(self, key: str, parameter: Tensor) -> tuple[int, ...]:
+        return parameter.shape
 
     def _initial(self, key: str, parameter: Tensor, group: Group) -> Any:
         return torch.zeros_like(parameter)
@@ -161,7 +166,8 @@ class FusedOptimizer(Optimizer):
             for parameter in group["params"]:
                 own = self.state.get(parameter, {})
                 for key, array in own.items():
-                    if isinstance(array, Tensor) and array.ndim and array.shape != parameter.shape:
+                    shape = self._state_shape(key, parameter)
+                    if isinstance(array, Tensor) and array.ndim and array.shape != shape:
                         raise ValueError(
                             f"The state has {key!r} of shape {list(array.shape)} for a parameter "
                             f"of shape {list(parameter.shape)}."

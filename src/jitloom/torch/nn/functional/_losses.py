@@ -122,6 +122,41 @@ def cross_entropy(
     return _class_loss(losses.cross_entropy, *operands, reduction=reduction)
 
 
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Weight = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+) -> Tensor:
+    """`cross_entropy` of a `linear` whose weight is [classes, ..., features].
+
+    The scores are stored whole: `options` tunes PyTorch's chunked kernel, and there is none here.
+    """
+    classes = linear_weight.shape[:-1]
+    is_wrong_bias = linear_bias is not None and linear_bias.shape != classes
+    if not classes or input.ndim not in ((1, 2) if len(classes) == 1 else (2,)) or is_wrong_bias:
+        raise ShapeError(
+            "linear_cross_entropy needs an input of [batch, features], a weight of [classes, ..., "
+            f"features] and any bias of [classes, ...], but the first two are {list(input.shape)} "
+            f"and {list(linear_weight.shape)}."
+        )
+    bias = None if linear_bias is None else linear_bias.flatten()
+    scores = torch.nn.functional.linear(input, linear_weight.flatten(0, -2), bias).unflatten(
+        -1, classes
+    )
+    if ignore_index is not None and target.shape == scores.shape:
+        raise DTypeError("linear_cross_entropy takes no ignore_index with probabilities.")
+    ignored = -100 if ignore_index is None else ignore_index
+    operands = scores, target, weight, None, ignored, None, reduction, label_smoothing
+    return torch.nn.functional.cross_entropy(*operands)
+
+
 @FP32
 def mse_loss(
     input: Tensor,
@@ -359,6 +394,25 @@ def multi_margin_loss(
     reduction = resolve_reduction(size_average, reduce, reduction)
     operands = input, target, weight, margin
     return record(losses.multi_margin_loss, *operands, squared=p == 2, reduction=reduction)
+
+
+@FP32
+def multilabel_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: Legacy = None,
+    reduce: Legacy = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """Each row of `target` lists a sample's classes, and ends at its first -1."""
+    scores, labels = torch.atleast_1d(input, target)
+    if scores.ndim > 2 or not scores.shape[-1]:
+        raise ShapeError(f"multilabel_margin_loss takes [batch, classes], not {list(input.shape)}.")
+    _check_same_shape("multilabel_margin_loss", scores, labels)
+    if not labels._stored.type.dtype.is_integer:
+        raise DTypeError(f"multilabel_margin_loss takes integer labels, not {labels.dtype}.")
+    reduction = resolve_reduction(size_average, reduce, reduction)
+    return record(losses.multilabel_margin_loss, scores, labels, reduction=reduction)
 
 
 @FP32

@@ -63,6 +63,8 @@ def batch_norm(
     if not training:
         if running_mean is None or running_var is None:
             raise RuntimeError("batch_norm needs running_mean and running_var outside training.")
+        if input._stored.type.shape == (0,):
+            return input.clone()
         return in_format_of(record(normalization.batch_norm_inference, *operands), input)
     _check_paired("batch_norm", running_mean, running_var)
     shape = input._stored.type.shape

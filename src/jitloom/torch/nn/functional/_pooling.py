@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ops import pooling
@@ -136,6 +137,56 @@ def _adaptive_max_pool(
     return found if return_indices else found[0]
 
 
+def _window_places(samples: Tensor, extent: int, taps: int, count: int) -> Tensor:
+    """[..., count, taps] positions along one axis, in Graham's (2014) pseudorandom windows."""
+    steps = torch.arange(count, dtype=samples.dtype)
+    ratio = samples.new_tensor(extent - taps) / max(count - 1, 1)
+    starts = ((steps + samples[..., None]) * ratio).long() - (samples[..., None] * ratio).long()
+    return starts.masked_fill(steps == count - 1, extent - taps)[..., None] + torch.arange(taps)
+
+
+def _fractional_max_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: PerAxis,
+    output_size: PerAxis | None = None,
+    output_ratio: Any = None,
+    return_indices: bool = False,
+    _random_samples: Tensor | None = None,
+) -> Any:
+    """Each channel's windows are placed by its own `rank` random numbers."""
+    who = "fractional_max_pool"
+    x = input if is_batched(who, input, rank) else input[None]
+    planes, extents = x.shape[:2], x.shape[2:]
+    if output_size is None:
+        if output_ratio is None:
+            raise ValueError(f"{who} needs an output_size or an output_ratio.")
+        ratios = output_ratio if isinstance(output_ratio, Sequence) else [output_ratio] * rank
+        output_size = [int(n * ratio) for n, ratio in zip(extents, ratios, strict=True)]
+    kernel = per_axis(who, "kernel_size", kernel_size, rank)
+    counts = per_axis(who, "output_size", output_size, rank)
+    sides = list(zip(extents, kernel, counts, strict=True))
+    if any(min(taps, count) < 1 or count + taps - 1 > extent for extent, taps, count in sides):
+        raise ShapeError(
+            f"{who} cannot fit {list(counts)} windows of {list(kernel)} into {list(extents)}."
+        )
+    samples = torch.rand(*planes, rank) if _random_samples is None else _random_samples
+    if samples.shape[1:] != (planes[1], rank) or len(samples) < planes[0]:
+        raise ShapeError(f"{who} needs samples of {[*planes, rank]}, not {list(samples.shape)}.")
+    samples = samples[: planes[0]].to(torch.promote_types(x.dtype, torch.float32))
+    samples = samples.flip(-1) if rank == 2 else samples  # PyTorch's kernel takes the width first
+    places = torch.zeros((*planes, 1, 1), dtype=torch.int64)  # [..., window, tap]
+    for axis, side in enumerate(sides):
+        along = _window_places(samples[..., axis], *side)
+        places = places[..., None, :, None] * side[0] + along[..., None, :, None, :]
+        places = places.flatten(4).flatten(2, 3)
+    values, winners = x.flatten(2).gather(2, places.flatten(2)).view(places.shape).max(-1)
+    shape = *input.shape[:-rank], *counts
+    if return_indices:
+        return values.reshape(shape), places.gather(-1, winners[..., None]).reshape(shape)
+    return values.reshape(shape)
+
+
 def _keeping_format(pool: Any, rank: int) -> Any:
     """As `with_rank`, but with a batch the results have their channels last if the input has."""
 
@@ -161,6 +212,9 @@ avg_pool1d, avg_pool2d, avg_pool3d = _family(_avg_pool, (1, 2))
 lp_pool1d, lp_pool2d, lp_pool3d = _family(_lp_pool, (1, 2))
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _family(_adaptive_avg_pool, (1, 2))
 adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _family(_adaptive_max_pool, (1, 2))
+fractional_max_pool2d, fractional_max_pool3d = (
+    CPU_FP32(with_rank(_fractional_max_pool, n)) for n in (2, 3)
+)
 for _pool in (avg_pool3d, max_pool3d, adaptive_avg_pool3d, adaptive_max_pool3d):
     CPU_FP32(_pool)
 for _pool in (max_unpool1d, max_unpool2d, max_unpool3d):

@@ -24,7 +24,12 @@ _packages.export_all(globals())
 _packages.alias_submodules(
     __name__, batchnorm, instancenorm="InstanceNorm1d InstanceNorm2d InstanceNorm3d _InstanceNorm"
 )
-_packages.alias_submodules(__name__, loss, distance="CosineSimilarity PairwiseDistance")
+_packages.alias_submodules(
+    __name__,
+    loss,
+    distance="CosineSimilarity PairwiseDistance",
+    linear_cross_entropy_options="LinearCrossEntropyOptions",
+)
 _packages.alias_submodules(
     __name__,
     _reshaping,

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
 from typing import Any
 
+from jitloom._engine.errors import ShapeError
+from jitloom._engine.ops.checks import check_choice
 from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional
 from jitloom.torch.nn.functional._common import Legacy, resolve_reduction
 from jitloom.torch.nn.functional._losses import Weight
+from jitloom.torch.nn.modules.linear import Linear
 from jitloom.torch.nn.modules.module import Module
 
 
@@ -102,6 +107,59 @@ class CrossEntropyLoss(_WeightedLoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         options = self._keywords("weight", "ignore_index", "label_smoothing")
         return functional.cross_entropy(input, target, **options)
+
+
+@dataclass(frozen=True)
+class LinearCrossEntropyOptions:
+    """How PyTorch splits that loss into chunks. They change neither results nor memory here."""
+
+    allow_retain_graph: bool = False
+    batch_chunk_size: int | None = None
+    chunking_method: str | None = "auto"
+    acc_policy: str = "auto"
+    acc_dtype: Any = None
+
+    def __post_init__(self) -> None:
+        policies = "auto", "accurate", "balanced", "compact"
+        check_choice("LinearCrossEntropyOptions", "acc_policy", self.acc_policy, policies)
+
+
+class LinearCrossEntropyLoss(_WeightedLoss):
+    """A `Linear` that gives the scores, and their cross entropy."""
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        out_features: tuple[int, ...] = (),
+        bias: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        reduction: str = "mean",
+        weight: Weight = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        options: LinearCrossEntropyOptions | None = None,
+    ) -> None:
+        if weight is not None and weight.shape != (num_classes,):
+            raise ShapeError(f"{num_classes} classes cannot have weights of {list(weight.shape)}.")
+        super().__init__(weight, reduction=reduction)
+        self.num_classes, self.out_features, self.options = num_classes, out_features, options
+        self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
+        self.linear = Linear(
+            in_features, num_classes * math.prod(out_features), bias, device, dtype
+        )
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        classes, bias = (self.num_classes, *self.out_features), self.linear.bias
+        return functional.linear_cross_entropy(
+            input,
+            self.linear.weight.unflatten(0, classes),
+            target,
+            linear_bias=None if bias is None else bias.reshape(classes),
+            **self._keywords("weight", "ignore_index", "label_smoothing", "options"),
+        )
 
 
 class BCELoss(_WeightedLoss):
@@ -267,6 +325,11 @@ class TripletMarginWithDistanceLoss(_Loss):
     def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
         options = self._keywords("distance_function", "margin", "swap")
         return functional.triplet_margin_with_distance_loss(anchor, positive, negative, **options)
+
+
+class MultiLabelMarginLoss(_Loss):
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.multilabel_margin_loss(input, target, reduction=self.reduction)
 
 
 class CTCLoss(_Loss):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from jitloom._engine.ops.checks import PerAxis
+from jitloom._engine.ops.checks import PerAxis, per_axis
 from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional
@@ -116,6 +117,38 @@ class _AdaptiveAvgPoolNd(_PoolNd):
         return self._function("adaptive_avg_pool")(input, self.output_size)
 
 
+class _FractionalMaxPoolNd(_PoolNd):
+    _repr_format = ""
+
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        output_size: PerAxis | None = None,
+        output_ratio: Any = None,
+        return_indices: bool = False,
+        _random_samples: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        who, rank = type(self).__name__, self._rank
+        if (output_size is None) == (output_ratio is None):
+            raise ValueError(f"{who} needs either output_size or output_ratio, and not both.")
+        if output_size is not None:
+            output_size = per_axis(who, "output_size", output_size, rank)
+        elif not isinstance(output_ratio, Sequence):
+            output_ratio = (output_ratio,) * rank
+        if not all(0 < ratio < 1 for ratio in output_ratio or ()):
+            raise ValueError(f"{who} needs an output_ratio between 0 and 1, not {output_ratio}.")
+        self.kernel_size = per_axis(who, "kernel_size", kernel_size, rank)
+        self.output_size, self.output_ratio = output_size, output_ratio
+        self.return_indices = return_indices
+        self.register_buffer("_random_samples", _random_samples)
+
+    def forward(self, input: Tensor) -> Any:
+        sizes = self.kernel_size, self.output_size, self.output_ratio
+        pool = self._function("fractional_max_pool")
+        return pool(input, *sizes, self.return_indices, self._random_samples)
+
+
 class MaxPool1d(_MaxPoolNd):
     _rank = 1
 
@@ -185,6 +218,14 @@ class AdaptiveAvgPool2d(_AdaptiveAvgPoolNd):
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPoolNd):
+    _rank = 3
+
+
+class FractionalMaxPool2d(_FractionalMaxPoolNd):
+    _rank = 2
+
+
+class FractionalMaxPool3d(_FractionalMaxPoolNd):
     _rank = 3
 
 
