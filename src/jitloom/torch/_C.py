@@ -5,10 +5,13 @@
 import enum
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
 
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._compat.absent import absent
 from jitloom.torch._ops import autocast, dispatch
+from jitloom.torch._ops.conversion import parse_to
 from jitloom.torch._ops.dispatch import DisableTorchFunction, DisableTorchFunctionSubclass
 from jitloom.torch._tensor.tensor import Tensor
 
@@ -19,6 +22,15 @@ _TensorMeta = type
 _disabled_torch_function_impl = dispatch.disabled_torch_function
 _disabled_torch_dispatch_impl = dispatch.disabled_torch_dispatch
 _is_torch_function_mode_enabled = dispatch.is_mode_enabled
+
+
+def _parse_to(*args: Any, **keywords: Any) -> tuple[Any, Any, bool, Any]:
+    device, dtype, memory_format = parse_to(*args, **keywords)
+    flags = [each for each in args if isinstance(each, bool)]
+    return device, dtype, keywords.get("non_blocking", flags[:1] == [True]), memory_format
+
+
+_nn = SimpleNamespace(_parse_to=_parse_to)
 
 
 def _is_torch_function_enabled() -> bool:

@@ -14,13 +14,14 @@ Leave out a name that libraries probe with `hasattr` or `try`: they would take i
 """
 
 PLACEHOLDERS = {
-    "": "SymBool SymFloat SymInt",
+    "": "PyTorchFileReader ScriptModule SymBool SymFloat SymInt",
     "_C": "Graph Value",
     "_custom_ops": "get_ctx",
     "_dynamo": "OptimizedModule",
     "_dynamo.eval_frame": "OptimizedModule",
     "_dynamo.utils": "is_compile_supported",
     "ao.quantization": "DeQuantStub QuantStub",
+    "autograd.profiler": "emit_nvtx",
     "cuda": "CUDAGraph graph",
     "distributed": "DeviceMesh all_to_all_single get_process_group_ranks init_device_mesh",
     "distributed._composable.fsdp": "fully_shard",
@@ -49,6 +50,5 @@ PLACEHOLDERS = {
     "onnx": "export @register_custom_op_symbolic()",
     "onnx.symbolic_helper": "@parse_args()",
     "onnx.symbolic_opset11": "",
-    "profiler": "ProfilerActivity profile",
     "utils._python_dispatch": "TorchDispatchMode",
 }

@@ -1,5 +1,7 @@
 """Automatic differentiation, by PyTorch's names."""
 
+from importlib import import_module as _import
+
 from jitloom._pickle_paths import set_public_module as _set_public_module
 from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch._ops.dispatch import overridable as _overridable
@@ -28,6 +30,11 @@ __all__ = [
 
 backward = _overridable(_backward.backward, __name__, optional_by_keyword=True)
 grad = _overridable(_backward.grad, __name__, optional_by_keyword=True)
+
+
+def _profiler_enabled() -> bool:
+    return bool(_import("jitloom.torch.profiler.profiler").RECORDING)
+
 
 _set_public_module(globals())
 __getattr__ = _absent(__name__)
