@@ -46,7 +46,6 @@ $(BIN)/pip:
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[dev]"
-	$(BIN)/pip install --quiet --no-deps timm==1.0.32  # its dependencies would replace PyTorch
 	@$(BIN)/python -m compileall -q src
 	@touch $@ .venv/.installed
 

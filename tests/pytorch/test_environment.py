@@ -32,12 +32,12 @@ x = Variable(torch.tensor([float(sys.argv[1])]), requires_grad=True)
 checkpoint(torch.square, x).backward()
 print(x.grad, Tensor.__module__, "torch._C" in sys.modules, version("torch"))
 try:
-    import torch.onnx
+    import torch.mtia
 except ModuleNotFoundError as error:
     print(error)
 """)
     assert python("-m", "jitloom", "run", "--as", "torch", script, 3) == (
-        "tensor([6.]) jitloom.torch False 2.13.0+jitloom\njitloom does not have torch.onnx yet.\n"
+        "tensor([6.]) jitloom.torch False 2.13.0+jitloom\njitloom does not have torch.mtia yet.\n"
     )
 
 

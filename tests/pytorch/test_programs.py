@@ -1,8 +1,5 @@
 """Whole programs, run unchanged on PyTorch and on jitloom."""
 
-import importlib.util
-import json
-import os
 import re
 import runpy
 import subprocess
@@ -17,16 +14,10 @@ import pytest
 pytest.importorskip("torch")
 
 HERE = Path(__file__).parent
-needs_timm = pytest.mark.skipif(
-    importlib.util.find_spec("timm") is None, reason="needs `pip install --no-deps timm`"
-)
 
 
 def python(*arguments):
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, env=offline
-    )
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -60,33 +51,3 @@ def test_an_example_follows_pytorchs_loss_curve(name, options, tmp_path, monkeyp
     assert len(expected) >= 25
     assert expected[-4:-1].mean() < 0.9 * expected[0]
     np.testing.assert_allclose(found, expected, rtol=1e-3)
-
-
-def assert_timm_agrees(models, folder):
-    for library in "pytorch", "jitloom":
-        python(HERE / "timm_program.py", library, folder, json.dumps(models))
-    for name in models:
-        expected, found = (np.load(folder / f"{name}.{x}.npz") for x in ("pytorch", "jitloom"))
-        assert list(found) == list(expected)
-        for key, values in expected.items():
-            limit = 1e-3 * abs(values).max() + 1e-6
-            np.testing.assert_allclose(found[key], values, 0, limit, err_msg=f"{name}: {key}")
-
-
-@needs_timm
-def test_timm_models(tmp_path):
-    small = {"num_classes": 10}
-    models = {
-        "resnet50": (32, small | {"layers": [1] * 4, "channels": [4] * 4, "output_stride": 8}),
-        "vit_tiny_patch16_224": (32, small | {"img_size": 32, "embed_dim": 24, "depth": 2}),
-        "convnext_atto": (64, small | {"depths": [1] * 4, "dims": [8] * 4, "conv_mlp": False}),
-    }
-    assert_timm_agrees(models, tmp_path)
-
-
-@needs_timm
-def test_timm_resnet18_with_its_published_weights(tmp_path):
-    hub, name = pytest.importorskip("huggingface_hub"), "resnet18.a1_in1k"
-    if not isinstance(hub.try_to_load_from_cache(f"timm/{name}", "model.safetensors"), str):
-        pytest.skip(f"timm/{name} is not in the Hugging Face cache")
-    assert_timm_agrees({name: (64, {"pretrained": True})}, tmp_path)

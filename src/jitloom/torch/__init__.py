@@ -33,7 +33,11 @@ from jitloom.torch._tensor.dtypes import (
     preserve_format,
     promote_types,
     set_default_dtype,
+    sparse_bsc,
+    sparse_bsr,
     sparse_coo,
+    sparse_csc,
+    sparse_csr,
     strided,
 )
 from jitloom.torch._tensor.grad_mode import (

@@ -8,7 +8,7 @@ from jitloom.torch import _C as _C, _dynamo as _dynamo, accelerator as accelerat
 from jitloom.torch import backends as backends, compiler as compiler, cpu as cpu, cuda as cuda
 from jitloom.torch import distributed as distributed, distributions as distributions, fft as fft, func as func
 from jitloom.torch import hub as hub, jit as jit, library as library, linalg as linalg, mps as mps
-from jitloom.torch import multiprocessing as multiprocessing, nn as nn, ops as ops, optim as optim
+from jitloom.torch import multiprocessing as multiprocessing, nn as nn, onnx as onnx, ops as ops, optim as optim
 from jitloom.torch import overrides as overrides, profiler as profiler, random as random, return_types as return_types
 from jitloom.torch import serialization as serialization, sparse as sparse, special as special, storage as storage
 from jitloom.torch import testing as testing, torch_version as torch_version, types as types, utils as utils
@@ -32,6 +32,7 @@ from jitloom.torch._ops.random import Generator as Generator, default_generator 
 from jitloom.torch._ops.random import initial_seed as initial_seed, manual_seed as manual_seed, normal as normal
 from jitloom.torch._ops.random import randint as randint, randint_like as randint_like, randperm as randperm
 from jitloom.torch._ops.random import seed as seed, set_rng_state as set_rng_state
+from jitloom.torch._ops.segments import segment_reduce as segment_reduce
 from jitloom.torch._ops.settings import _assert as _assert, _check as _check, _check_tensor_all as _check_tensor_all
 from jitloom.torch._ops.settings import _check_tensor_all_with as _check_tensor_all_with, _check_value as _check_value
 from jitloom.torch._ops.settings import _check_with as _check_with
@@ -63,7 +64,8 @@ from jitloom.torch._tensor.dtypes import iinfo as iinfo, layout as layout
 from jitloom.torch._tensor.dtypes import legacy_contiguous_format as legacy_contiguous_format
 from jitloom.torch._tensor.dtypes import memory_format as memory_format, preserve_format as preserve_format
 from jitloom.torch._tensor.dtypes import promote_types as promote_types, set_default_dtype as set_default_dtype
-from jitloom.torch._tensor.dtypes import sparse_coo as sparse_coo, strided as strided
+from jitloom.torch._tensor.dtypes import sparse_bsc as sparse_bsc, sparse_bsr as sparse_bsr, sparse_coo as sparse_coo
+from jitloom.torch._tensor.dtypes import sparse_csc as sparse_csc, sparse_csr as sparse_csr, strided as strided
 from jitloom.torch._tensor.exchange import from_dlpack as from_dlpack, is_nonzero as is_nonzero
 from jitloom.torch._tensor.grad_mode import enable_grad as enable_grad, inference_mode as inference_mode
 from jitloom.torch._tensor.grad_mode import is_grad_enabled as is_grad_enabled

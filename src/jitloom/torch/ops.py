@@ -1,4 +1,4 @@
-"""The ops of `torch.library`, as `torch.ops.namespace.name`. There is no `aten`."""
+"""The ops of `torch.library`, as `torch.ops.namespace.name`. `aten` has only names."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jitloom.torch._compat.absent import absent_name
+from jitloom.torch._compat.absent import absent_name, unsupported
 
 __all__ = ["load_library"]
 
@@ -28,6 +28,27 @@ def load_library(path: str | os.PathLike[str]) -> None:
     if provider is None:
         raise OSError(f"jitloom cannot load {file}, which is built against PyTorch's C++ library.")
     importlib.import_module(provider)
+
+
+class _AtenName:
+    """An op or an overload, as a key in the tables of a `__torch_dispatch__`. Calling it raises."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or self._path.count(".") == 2:
+            raise absent_name(f"torch.ops.aten's attribute {name}")
+        return vars(self).setdefault(name, _AtenName(f"{self._path}.{name}"))
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        raise unsupported(f"torch.ops.{self._path}")
+
+    def __repr__(self) -> str:
+        return self._path
+
+
+aten = _AtenName("aten")
 
 
 class _Namespace:

@@ -23,6 +23,7 @@ from jitloom._engine.ir.elementwise import (
     MAXIMUM,
     MINIMUM,
     RINT,
+    SIN,
     as_node,
     constant,
     where,
@@ -127,6 +128,10 @@ def _filter_weights(old: int, new: int, ratio: Ratio, mode: str, align: str, dty
     distance = abs(offset) / (2 * max(span, count))
     if mode == "linear":
         weights = where(distance < 1, 1 - distance, 0)
+    elif mode == "lanczos":  # sinc(d) * sinc(d / 3)
+        angle = distance * math.pi
+        lobes = SIN(angle) * SIN(angle / 3) * 3 / (angle * angle)
+        weights = where(distance < 3, where(distance > 0, lobes, 1), 0)
     else:
         beyond = where(distance < 2, _far(distance, _FILTER_SLOPE), 0)
         weights = where(distance < 1, _near(distance, _FILTER_SLOPE), beyond)
@@ -179,6 +184,8 @@ def resize(
     like_pytorch: bool = False,
 ) -> Node:
     """The last axes resized to `shape`, by "nearest", "closest", "linear" or "cubic" interpolation.
+
+    With `antialias` there is also "lanczos".
 
     `align` says which points of the two grids coincide: the "corners" pixels' centres, the outer
     "edges", or the "starts". "nearest" takes the pixel at or before the point. `ratios` give the

@@ -32,7 +32,7 @@ def absent(module: str) -> Callable[[str], Any]:
     def look_up(name: str) -> Any:
         if name == "__path__" and module in _PARENTS:
             return []  # a plain file, whose submodules are all placeholders
-        if name.isidentifier() and not name.startswith("__"):
+        if name == "__config__" or (name.isidentifier() and not name.startswith("__")):
             namespace = vars(importlib.import_module(module))
             is_package = "__path__" in namespace or module in _PARENTS
             if is_package and importlib.util.find_spec(f"{module}.{name}"):

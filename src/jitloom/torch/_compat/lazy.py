@@ -28,6 +28,10 @@ _NAMES_BY_MODULE = {
         "pairwise_distance pixel_shuffle pixel_unshuffle prelu selu celu bilinear hardshrink "
         "pdist channel_shuffle threshold rrelu max_pool3d adaptive_avg_pool1d"
     ),
+    "jitloom.torch._ops.segments": (
+        "segment_reduce _segment_reduce _convert_indices_from_coo_to_csr"
+    ),
+    "jitloom.torch.distributions._continuous": "_sample_dirichlet",
     "jitloom.torch.func": "vmap",
     "jitloom.torch.accelerator": "get_device_module",
     "jitloom.torch.cuda": "Event Stream",

@@ -154,6 +154,13 @@ class Exponential(Gamma):
         return -(-value).log1p() / self.rate
 
 
+def _sample_dirichlet(concentration: Tensor) -> Any:
+    """Drawn in float64, since small concentrations give parts that vanish in float32."""
+    parts, limits = _standard_gamma(concentration.double()), torch.finfo(concentration.dtype)
+    shares = (parts / parts.sum(-1, keepdim=True)).clamp(limits.tiny, 1 - limits.eps / 2)
+    return shares.to(concentration.dtype)
+
+
 class Chi2(Gamma):
     """The sum of the squares of `df` standard Gaussians."""
 
@@ -183,12 +190,7 @@ class Dirichlet(ByFormula):
         return constraints.simplex.check(value)
 
     def rsample(self, sample_shape: Shape = ()) -> Any:
-        """Drawn in float64, since small concentrations give parts that vanish in float32."""
-        shape = self._extended_shape(sample_shape)
-        parts = _standard_gamma(self.concentration.double().expand(shape))
-        limits = torch.finfo(self.concentration.dtype)
-        shares = (parts / parts.sum(-1, keepdim=True)).clamp(limits.tiny, 1 - limits.eps / 2)
-        return shares.to(self.concentration.dtype)
+        return _sample_dirichlet(self.concentration.expand(self._extended_shape(sample_shape)))
 
 
 class Beta(Distribution):

@@ -25,8 +25,9 @@ _KERNELS = {
     "bilinear": "linear",
     "trilinear": "linear",
     "bicubic": "cubic",
+    "lanczos": "lanczos",
 }
-_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "lanczos": 2, "trilinear": 3}
 
 
 def _pad_cast(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Cast:
@@ -95,6 +96,8 @@ def interpolate(
         raise ValueError(f"interpolate in mode {mode!r} does not take align_corners.")
     if antialias and _RANKS.get(mode) != 2:
         raise ValueError(f"interpolate in mode {mode!r} does not take antialias.")
+    if mode == "lanczos" and (align_corners or not antialias):
+        raise ValueError("interpolate in mode 'lanczos' needs antialias, and no align_corners.")
     if (size is None) == (scale_factor is None) or (size is not None and recompute_scale_factor):
         raise ValueError("interpolate needs either size or scale_factor, and not both.")
     ratios = None

@@ -139,10 +139,16 @@ class ModuleList(_ModuleSequence):
 
 
 class _DictModule(Module):
-    """The methods of a dict, given its items by key."""
+    """The methods of a dict, given its items by key.
+
+    Subclasses translate keys in the public methods, so these go by `_stored_keys` alone.
+    """
+
+    def _stored_keys(self) -> KeysView[str]:
+        raise NotImplementedError
 
     def keys(self) -> KeysView[str]:
-        raise NotImplementedError
+        return self._stored_keys()
 
     def __getitem__(self, key: str) -> Any:
         raise NotImplementedError
@@ -151,24 +157,18 @@ class _DictModule(Module):
         raise NotImplementedError
 
     def __len__(self) -> int:
-        return len(self.keys())
+        return len(self._stored_keys())
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
+        return iter(self._stored_keys())
 
     def __contains__(self, key: object) -> bool:
-        return key in self.keys()
+        return key in self._stored_keys()
 
     def __delitem__(self, key: str) -> None:
-        if key not in self:
+        if key not in self._stored_keys():
             raise KeyError(key)
         delattr(self, key)
-
-    def items(self) -> Any:
-        return {key: self[key] for key in self}.items()
-
-    def values(self) -> Any:
-        return {key: self[key] for key in self}.values()
 
     def pop(self, key: str) -> Any:
         found = self[key]
@@ -190,8 +190,14 @@ class ModuleDict(_DictModule):
         if modules is not None:
             self.update(modules)
 
-    def keys(self) -> KeysView[str]:
+    def _stored_keys(self) -> KeysView[str]:
         return self._modules.keys()
+
+    def items(self) -> Any:
+        return self._modules.items()
+
+    def values(self) -> Any:
+        return self._modules.values()
 
     def __getitem__(self, key: str) -> Any:
         return self._modules[key]
@@ -263,8 +269,14 @@ class ParameterDict(_DictModule):
         if parameters is not None:
             self.update(parameters)
 
-    def keys(self) -> KeysView[str]:
+    def _stored_keys(self) -> KeysView[str]:
         return self._keys.keys()
+
+    def items(self) -> Any:
+        return {key: self[key] for key in self}.items()
+
+    def values(self) -> Any:
+        return {key: self[key] for key in self}.values()
 
     def __getitem__(self, key: str) -> Any:
         return getattr(self, key)

@@ -155,7 +155,8 @@ class DataLoader(Generic[T_co]):
         entropy = stream(1, self.generator)  # also without workers, so that later draws are alike
         is_parallel = self.num_workers and can_have_workers()
         batches = self._from_workers(entropy) if is_parallel else map(self._load, self._tasks())
-        return _BaseDataLoaderIter(self, batches)
+        kind = _MultiProcessingDataLoaderIter if is_parallel else _SingleProcessDataLoaderIter
+        return kind(self, batches)
 
     def _load(self, task: Any) -> Any:
         if isinstance(self.dataset, IterableDataset):
@@ -254,3 +255,13 @@ class _BaseDataLoaderIter(Iterator[Any]):
 
     def __len__(self) -> int:
         return len(self._loader)
+
+
+class _SingleProcessDataLoaderIter(_BaseDataLoaderIter):
+    """Libraries tell the two kinds of pass apart by their class."""
+
+
+class _MultiProcessingDataLoaderIter(_BaseDataLoaderIter):
+    def __del__(self) -> None:
+        """Libraries call this to end a pass. The workers end with the last reference to it."""
+        self._batches = iter(())

@@ -1,0 +1,144 @@
+"""The ops behind `torch.ops.torchvision`, against their definitions as loops in PyTorch."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import jitloom.torch as ours
+
+torch = pytest.importorskip("torch")
+ours.ops.load_library("torchvision/_C.so")
+ops = ours.ops.torchvision
+
+# Inside, across the edges, wholly outside, and smaller than a pixel.
+REGIONS = np.float32(
+    [[0, 1, 2, 9, 11], [1, -4.5, -3, 20, 7.4], [1, 30, 30, 40, 44], [0, 5.2, 5.1, 5.6, 5.9]]
+)
+BINS = list(itertools.product(range(3), range(2)))
+
+
+def assert_agrees(op, reference, rng, *shapes):
+    arrays = [rng.standard_normal(shape, "float32") for shape in shapes]
+    results = []
+    for library, function in (ours, op), (torch, reference):
+        inputs = [library.tensor(x, requires_grad=True) for x in arrays]
+        y = function(*inputs)
+        (y * library.arange(y.numel()).view(y.shape).cos()).sum().backward()
+        results.append([y.detach().numpy(), *(x.grad.numpy() for x in inputs)])
+    for found, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(found, expected, 1e-4, 1e-5, strict=True)
+
+
+def bilinear(image, y, x):
+    """All the channels at one point, among zeros."""
+    down = (1 - (torch.arange(image.shape[1]).float() - y).abs()).relu()
+    across = (1 - (torch.arange(image.shape[2]).float() - x).abs()).relu()
+    return image @ across @ down
+
+
+def roi_align(x, ratio, aligned):
+    height, width = x.shape[2:]
+    y = x.new_zeros(len(REGIONS), x.shape[1], 3, 2)
+    for k, (n, *box) in enumerate(REGIONS.tolist()):
+        left, top, right, bottom = (side / 2 - aligned / 2 for side in box)
+        tall, wide = max(bottom - top, 1 - aligned) / 3, max(right - left, 1 - aligned) / 2
+        rows, columns = ratio or math.ceil(tall), ratio or math.ceil(wide)
+        for (i, j), s, t in itertools.product(BINS, range(rows), range(columns)):
+            a, b = top + (i + (s + 0.5) / rows) * tall, left + (j + (t + 0.5) / columns) * wide
+            if -1 <= a <= height and -1 <= b <= width:
+                point = min(max(a, 0), height - 1), min(max(b, 0), width - 1)
+                y[k, :, i, j] += bilinear(x[int(n)], *point) / (rows * columns)
+    return y
+
+
+@pytest.mark.parametrize(("ratio", "aligned"), [(0, False), (0, True), (2, False)])
+def test_roi_align(ratio, aligned, rng, device):
+    def op(x):
+        return ops.roi_align(x, ours.tensor(REGIONS), 0.5, 3, 2, ratio, aligned)
+
+    assert_agrees(op, lambda x: roi_align(x, ratio, aligned), rng, (2, 3, 7, 8))
+
+
+def test_ps_roi_align_gives_each_bin_its_channels(rng, on_reference):
+    def op(x):
+        return ops.ps_roi_align(x, ours.tensor(REGIONS), 0.5, 3, 2, 2)[0]
+
+    def reference(x):
+        return torch.einsum("kcijij->kcij", roi_align(x, 2, True).unflatten(1, (2, 3, 2)))
+
+    assert_agrees(op, reference, rng, (2, 12, 7, 8))
+
+
+def test_roi_pool(rng, device):
+    def pixels(start, end, number, count):
+        size = max(end - start + 1, 1) / count
+        edges = math.floor(number * size), math.ceil((number + 1) * size)
+        return slice(*(max(start + edge, 0) for edge in edges))
+
+    def reference(x):
+        y = x.new_zeros(len(REGIONS), x.shape[1], 3, 2)
+        for (k, (n, *box)), (i, j) in itertools.product(enumerate(REGIONS.tolist()), BINS):
+            left, top, right, bottom = (int(side / 2 + math.copysign(0.5, side)) for side in box)
+            window = x[int(n), :, pixels(top, bottom, i, 3), pixels(left, right, j, 2)]
+            if window.numel():
+                y[k, :, i, j] = window.amax((1, 2))
+        return y
+
+    def op(x):
+        return ops.roi_pool(x, ours.tensor(REGIONS), 0.5, 3, 2)[0]
+
+    assert_agrees(op, reference, rng, (2, 3, 7, 8))
+
+
+def test_deform_conv2d(rng, device):
+    """With two groups of weights and three of offsets."""
+
+    def op(*tensors):
+        return ops.deform_conv2d(*tensors, 2, 1, 1, 0, 2, 1, 2, 3, True)
+
+    def reference(x, weight, offset, mask, bias):
+        columns = x.new_zeros(6, 2, 2, 3, 2)
+        for g, ky, kx, (i, j) in itertools.product(range(3), range(2), range(2), BINS):
+            tap, channels = 4 * g + 2 * ky + kx, slice(2 * g, 2 * g + 2)
+            dy, dx = offset[0, 2 * tap : 2 * tap + 2, i, j]
+            sample = bilinear(x[0, channels], 2 * i - 1 + 2 * ky + dy, j + kx + dx)
+            columns[channels, ky, kx, i, j] = sample * mask[0, tap, i, j]
+        y = weight.view(2, 2, 12) @ columns.view(2, 12, 6)
+        return y.view(1, 4, 3, 2) + bias.view(4, 1, 1)
+
+    assert_agrees(
+        op, reference, rng, (1, 6, 5, 3), (4, 3, 2, 2), (1, 24, 3, 2), (1, 12, 3, 2), (4,)
+    )
+
+
+def test_nms_is_greedy_and_keeps_a_box_at_the_limit(on_reference):
+    boxes = ours.tensor([[0.0, 0, 4, 1], [1, 0, 5, 1], [2, 0, 6, 1], [2, 0, 4, 1], [9, 9, 9, 9]])
+    scores = ours.tensor([0.9, 0.8, 0.7, 0.7, 1.0])
+    assert ops.nms(boxes, scores, 0.5).tolist() == [4, 0, 2, 3]
+    assert ops.nms(boxes, scores, 0.4).tolist() == [4, 0, 2]
+    nothing = ops.nms(boxes[:0], scores[:0], 0.5)
+    assert (nothing.shape, nothing.dtype) == ((0,), ours.int64)
+
+
+def test_no_regions_give_no_rows(on_reference):
+    x, none = ours.ones(1, 3, 4, 4), ours.ones(0, 5)
+    assert ops.roi_align(x, none, 1.0, 2, 2, -1, False).shape == (0, 3, 2, 2)
+    assert ops.roi_pool(x, none, 1.0, 2, 2)[0].shape == (0, 3, 2, 2)
+
+
+def test_bad_operands_are_named(on_reference):
+    x, regions = ours.ones(1, 3, 4, 4), ours.tensor(REGIONS)
+    with pytest.raises(IndexError, match="image"):
+        ops.roi_align(x, regions, 1.0, 2, 2, 2, False).tolist()
+    with pytest.raises(RuntimeError, match=r"rows \[image, x1"):
+        ops.roi_pool(x, regions[:, 1:], 1.0, 2, 2)
+    with pytest.raises(RuntimeError, match="one floating dtype"):
+        ops.roi_align(x, regions.double(), 1.0, 2, 2, 2, False)
+    with pytest.raises(RuntimeError, match=r"boxes \[n, 4\]"):
+        ops.nms(regions, regions[:, 0], 0.5)
+    with pytest.raises(RuntimeError, match=r"offsets of shape \[1, 2, 4, 4\]"):
+        ops.deform_conv2d(x, ours.ones(1, 3, 1, 1), x, x, None, 1, 1, 0, 0, 1, 1, 1, 1, False)
+    with pytest.raises(NotImplementedError, match="ps_roi_pool"):
+        ops.ps_roi_pool(x, regions, 1.0, 2, 2)
