@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NEWEST := 3.14
+# The tests import a small part of these packages, so compiling them all would waste a minute.
+PIP_LIBRARIES := .venv-libraries/bin/pip install --quiet --no-compile
 
 .PHONY: demo test test-newest test-libraries test-slow fuzz lint benchmark
 
@@ -57,7 +59,7 @@ $(BIN)/pip:
 
 .venv-libraries/.installed: pyproject.toml $(wildcard tests/libraries/requirements*.txt)
 	$(PYTHON) -m venv .venv-libraries
-	.venv-libraries/bin/pip install --quiet torch==2.13.0
-	.venv-libraries/bin/pip install --quiet --editable . -r tests/libraries/requirements.txt
-	.venv-libraries/bin/pip install --quiet --no-deps -r tests/libraries/requirements-no-deps.txt
+	$(PIP_LIBRARIES) torch==2.13.0
+	$(PIP_LIBRARIES) --editable . -r tests/libraries/requirements.txt
+	$(PIP_LIBRARIES) --no-deps -r tests/libraries/requirements-no-deps.txt
 	@touch $@
