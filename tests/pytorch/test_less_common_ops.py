@@ -45,6 +45,14 @@ F.linear_cross_entropy(a, a * 2, torch.tensor([0, 2, 1]), linear_bias=v[:3], ign
 torch.nn.LinearCrossEntropyLoss(4, 3, out_features=(2,), bias=True).linear.weight.shape
 *F.fractional_max_pool2d(image, 2, (4, 3), None, True, u[..., :2].detach())
 *torch.nn.FractionalMaxPool3d((1, 2, 3), None, 0.5, True, u[:1].detach())(image)
+*[getattr(torch.masked, name)(a, 1, mask=m) for name in ("sum", "prod", "amax", "amin", "argmax", "argmin", "mean", "median", "logsumexp")]
+*[getattr(torch.masked, name)(a, 1, mask=m) for name in ("var", "std", "cumsum", "cumprod", "softmax", "softmin")]
+torch.masked.norm(a, -inf, 0, mask=m), torch.masked.normalize(a, 2, 1, mask=m), torch.masked.logaddexp(a, v, input_mask=m)
+torch.masked.log_softmax(a, 1, mask=m)[m], torch.masked.amax(n, mask=n < 0), torch.masked._output_mask(torch.masked.sum, a, 0, mask=a > 1)
+(a.detach() * m[:, :1]).to_sparse(1).coalesce().values(), (a * m).to_sparse(1).to_dense().detach()
+torch.hash_tensor(a, 1), torch.hash_tensor(n), torch.constant_pad_nd(a, (1, -1), 2), torch.grid_sampler(image, u.mT[..., None, :], 0, 1, True)
+*[x.detach() for x in (*torch.native_layer_norm(a, [4], v, None, 0.1), *torch.native_group_norm(image, None, None, 2, 2, 42, 1, 0.1))]
+*torch.native_batch_norm(a, v, v, None, None, True, 0.1, 0.1), torch.batch_norm(a, v, None, None, None, True, 0.1, 0.1, False)
 """.strip().splitlines()
 
 EXACT = """
@@ -58,6 +66,7 @@ torch.take(n, n[:1], out=n[:1])
 torch.gather(m, 0, m.long(), out=torch.empty(3, 4))
 torch.aminmax(n, out=(torch.tensor(0), torch.tensor(0.0)))
 torch.index_select(n, 0, n[:1], out=torch.zeros(1).long().expand(2))
+torch.multinomial(u[0].detach(), 1, out=torch.empty(2, 1))
 a.narrow(0, torch.tensor(True), 1)
 torch.gradient(a, spacing=[1.0])
 torch.gradient(a[:2], edge_order=2)

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from differential import agree, with_gradients
 
+import jitloom.torch as ours
+
 pytestmark = pytest.mark.usefixtures("on_reference")
 
 _rng = np.random.default_rng(0)
@@ -67,6 +69,33 @@ special.gammainc(p.detach(), p * 2), special.gammaincc(p.detach(), p * 9)
 special.erfcx(wide[1:]), special.log_ndtr(wide), special.ndtr(wide), special.ndtri(p)
 special.ndtri(torch.tensor([0, 1e-300, 1e-9, 0.5, 1, 2], dtype=torch.float64))
 special.entr(wide.detach()), special.expit(p), special.logit(p), special.softmax(p, 0)
+*[getattr(special, name)(wide) for name in ("i0", "i0e", "i1", "i1e")], torch.i0(p), p.i0()
+special.modified_bessel_i0(wide), special.modified_bessel_i1(wide), special.airy_ai(wide)
+special.modified_bessel_k0(wide), special.modified_bessel_k1(wide), special.bessel_j0(wide / 9)
+special.scaled_modified_bessel_k0(wide), special.scaled_modified_bessel_k1(wide)
+special.spherical_bessel_j0(wide), special.xlog1py(v, p[:3]), special.zeta(p.detach() + 1, p)
+special.zeta(torch.arange(5)[:, None], wide.detach()), special.zeta(2, p)
+*[getattr(special, f"chebyshev_polynomial_{k}")(v[:, None], wide) for k in "tuvw"]
+*[getattr(special, f"shifted_chebyshev_polynomial_{k}")(p, 5) for k in "tuvw"]
+special.hermite_polynomial_h(v, 4), special.hermite_polynomial_he(v, torch.arange(3))
+special.laguerre_polynomial_l(v, 4), special.legendre_polynomial_p(0.3, wide)
+*linalg.lu(a), *linalg.lu(tall), *linalg.lu_factor(tall.T), *linalg.lu(z)
+*linalg.lu_factor_ex(torch.arange(2450.0).double().square().sin().view(35, 70))
+*linalg.lu_factor_ex(a.detach().tril(-1)), *torch.lu_unpack(*torch.lu(tall))
+*[linalg.lu_solve(*linalg.lu_factor(a), a[0], left=n < 2, adjoint=n % 2 > 0) for n in range(4)]
+b.lu_solve(*a.lu()), *b.triangular_solve(a, transpose=True)
+*linalg.inv_ex(a), *linalg.solve_ex(a, v), linalg.inv_ex(a.tril(-1) * v[0].sign()).info
+*linalg.ldl_factor_ex(a.detach().tril(-1)), *linalg.ldl_factor(a.detach())
+linalg.ldl_solve(*linalg.ldl_factor(a.detach().tril(-1)), b.detach())
+*tall.detach().geqrf(), linalg.householder_product(tall, v[:2]), tall.ormqr(v[:2], tall * 2)
+torch.ormqr(tall, v[:2], tall.T, left=False, transpose=True)
+linalg.tensorinv(a[0].kron(a[1]).view(3, 3, 9)), linalg.tensorsolve(a[:1], v, dims=(0, 1))
+linalg.matrix_rank(a, atol=p.detach()[:2] * 4), linalg.pinv(a.detach(), rtol=p.detach()[:2])
+torch.svd_lowrank(b @ tall.T, 2)[1], torch.pca_lowrank(tall)[1], torch.chain_matmul(a[0], b)
+*[getattr(torch.signal.windows, name)(6) for name in ("hann", "hamming", "blackman", "nuttall")]
+*[getattr(torch.signal.windows, name)(5, sym=False) for name in ("bartlett", "cosine", "kaiser")]
+torch.signal.windows.gaussian(4, std=2), torch.signal.windows.exponential(4, center=1, sym=False)
+torch.kaiser_window(5, True, 3), torch.bartlett_window(4, False), torch.kaiser_window(1)
 """.strip().splitlines()
 
 REFUSALS = """
@@ -89,6 +118,12 @@ torch.stft(f, 64, center=False, return_complex=True)
 torch.istft(z, 8)
 torch.istft(z, 4, 4, window=torch.hann_window(4, dtype=torch.float64))
 torch.histc(f, 2, 1, 0)
+linalg.lu_factor(a * 0)
+linalg.inv_ex(a * 0, check_errors=True)
+linalg.lu_solve(a, torch.zeros(2, 3).int(), b)
+linalg.tensorinv(tall, 1)
+torch.signal.windows.gaussian(3, std=0)
+torch.signal.windows.hann(3, dtype=torch.int64)
 """.strip().splitlines()
 
 
@@ -121,10 +156,28 @@ def test_refusals(snippet):
         "special.log_ndtr(wide), special.ndtri(p)",
         "torch.istft(f.stft(4, 2, return_complex=True), 4, 2)",
         "linalg.matrix_exp(a.detach() / 4)",
+        "special.i1e(wide), special.airy_ai(wide), special.modified_bessel_k1(wide)",
+        "torch.gcd(torch.tensor([0, -12, 35]), torch.tensor([4, 18, 0]))",
     ],
 )
 def test_the_maths_compiles(snippet, device):
     agree(running(snippet))
+
+
+def test_the_bessel_functions_that_oscillate():
+    """PyTorch's have about seven digits, and their Wronskian is known exactly."""
+    agree(
+        running('*[getattr(special, f"bessel_{k}")(wide) for k in ("j0", "j1", "y0", "y1")]'),
+        tolerance=1e-6,
+    )
+    x = ours.linspace(0.01, 40, 200, dtype=ours.float64)
+    j0, j1, y0, y1 = (getattr(ours.special, f"bessel_{k}")(x) for k in ("j0", "j1", "y0", "y1"))
+    np.testing.assert_allclose(((j1 * y0 - j0 * y1) * x).numpy(), 2 / math.pi, rtol=1e-9)
+
+
+def test_zeta_has_a_gradient_for_its_exponent():
+    s = ours.tensor([1.5, 4.0], dtype=ours.float64, requires_grad=True)
+    assert ours.autograd.gradcheck(lambda s: ours.special.zeta(s, 0.7), [s])
 
 
 def test_a_second_derivative_through_a_decomposition():

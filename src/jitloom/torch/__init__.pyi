@@ -7,12 +7,12 @@ from jitloom._engine.errors import OutOfMemoryError as OutOfMemoryError
 from jitloom.torch import _C as _C, _dynamo as _dynamo, accelerator as accelerator, amp as amp, autograd as autograd
 from jitloom.torch import backends as backends, compiler as compiler, cpu as cpu, cuda as cuda
 from jitloom.torch import distributed as distributed, distributions as distributions, fft as fft, func as func
-from jitloom.torch import hub as hub, jit as jit, library as library, linalg as linalg, mps as mps
+from jitloom.torch import hub as hub, jit as jit, library as library, linalg as linalg, masked as masked, mps as mps
 from jitloom.torch import multiprocessing as multiprocessing, nn as nn, onnx as onnx, ops as ops, optim as optim
 from jitloom.torch import overrides as overrides, profiler as profiler, random as random, return_types as return_types
-from jitloom.torch import serialization as serialization, sparse as sparse, special as special, storage as storage
-from jitloom.torch import testing as testing, torch_version as torch_version, types as types, utils as utils
-from jitloom.torch import version as version, xpu as xpu
+from jitloom.torch import serialization as serialization, signal as signal, sparse as sparse, special as special
+from jitloom.torch import storage as storage, testing as testing, torch_version as torch_version, types as types
+from jitloom.torch import utils as utils, version as version, xpu as xpu
 from jitloom.torch._compat.compile import compile as compile
 from jitloom.torch._ops.complex_ops import is_conj as is_conj, is_neg as is_neg
 from jitloom.torch._ops.conversion import clone as clone, set_default_tensor_type as set_default_tensor_type
@@ -48,13 +48,23 @@ from jitloom.torch._ops.settings import set_num_interop_threads as set_num_inter
 from jitloom.torch._ops.settings import set_num_threads as set_num_threads
 from jitloom.torch._ops.settings import use_deterministic_algorithms as use_deterministic_algorithms
 from jitloom.torch._ops.spectral import istft as istft, stft as stft
-from jitloom.torch._ops.top_level_forms import cholesky as cholesky, cholesky_inverse as cholesky_inverse
-from jitloom.torch._ops.top_level_forms import cholesky_solve as cholesky_solve, det as det, digamma as digamma
-from jitloom.torch._ops.top_level_forms import dropout as dropout, embedding as embedding, igamma as igamma
-from jitloom.torch._ops.top_level_forms import igammac as igammac, inverse as inverse, lgamma as lgamma
-from jitloom.torch._ops.top_level_forms import logdet as logdet, matrix_exp as matrix_exp, matrix_power as matrix_power
-from jitloom.torch._ops.top_level_forms import mvlgamma as mvlgamma, pinverse as pinverse, polygamma as polygamma
-from jitloom.torch._ops.top_level_forms import qr as qr, slogdet as slogdet, svd as svd, vander as vander
+from jitloom.torch._ops.top_level_forms import bartlett_window as bartlett_window, batch_norm as batch_norm
+from jitloom.torch._ops.top_level_forms import chain_matmul as chain_matmul, cholesky as cholesky
+from jitloom.torch._ops.top_level_forms import cholesky_inverse as cholesky_inverse, cholesky_solve as cholesky_solve
+from jitloom.torch._ops.top_level_forms import constant_pad_nd as constant_pad_nd, det as det, digamma as digamma
+from jitloom.torch._ops.top_level_forms import dropout as dropout, embedding as embedding, geqrf as geqrf
+from jitloom.torch._ops.top_level_forms import grid_sampler as grid_sampler, grid_sampler_2d as grid_sampler_2d
+from jitloom.torch._ops.top_level_forms import grid_sampler_3d as grid_sampler_3d, i0 as i0, igamma as igamma
+from jitloom.torch._ops.top_level_forms import igammac as igammac, inverse as inverse, kaiser_window as kaiser_window
+from jitloom.torch._ops.top_level_forms import lgamma as lgamma, logdet as logdet, lu as lu, lu_solve as lu_solve
+from jitloom.torch._ops.top_level_forms import lu_unpack as lu_unpack, matrix_exp as matrix_exp
+from jitloom.torch._ops.top_level_forms import matrix_power as matrix_power, mvlgamma as mvlgamma
+from jitloom.torch._ops.top_level_forms import native_batch_norm as native_batch_norm
+from jitloom.torch._ops.top_level_forms import native_group_norm as native_group_norm
+from jitloom.torch._ops.top_level_forms import native_layer_norm as native_layer_norm, orgqr as orgqr, ormqr as ormqr
+from jitloom.torch._ops.top_level_forms import pca_lowrank as pca_lowrank, pinverse as pinverse, polygamma as polygamma
+from jitloom.torch._ops.top_level_forms import qr as qr, slogdet as slogdet, svd as svd, svd_lowrank as svd_lowrank
+from jitloom.torch._ops.top_level_forms import triangular_solve as triangular_solve, vander as vander
 from jitloom.torch._tensor.devices import device as device, get_default_device as get_default_device
 from jitloom.torch._tensor.devices import set_default_device as set_default_device
 from jitloom.torch._tensor.dtypes import can_cast as can_cast, channels_last as channels_last
@@ -301,6 +311,8 @@ ger = outer
 def get_rng_state(*, out: Any = None) -> Tensor: ...
 def gradient(input: Tensor, *, spacing: Any = None, dim: Dims = None, edge_order: _int = 1, out: Any = None) -> tuple[Tensor, ...]:
     """Finite differences along each of `dim`. `spacing` has a gap or the coordinates for each."""
+def hash_tensor(input: Tensor, dim: Dims = None, *, keepdim: _bool = False, mode: _int = 0, out: Any = None) -> Tensor:
+    """The exclusive or of the elements' 64-bit forms. It is computed eagerly, on the host."""
 def histc(input: Tensor, bins: _int = 100, min: _float = 0, max: _float = 0, *, out: Any = None) -> Tensor: ...
 def histogram(input: Tensor, bins: Any = 100, *, range: Any = None, weight: Tensor | None = None, density: _bool = False, out: Any = None) -> Any:
     """`bins` is a count of equal bins, or a vector of their edges."""

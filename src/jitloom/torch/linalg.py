@@ -6,12 +6,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.ops import linalg
+from jitloom._engine.ops import linalg, pivoted_factors
 from jitloom._engine.ops.checks import check_choice
 from jitloom._engine.tensor.host_ops import MatrixError
 from jitloom._engine.tensor.saved import saving
@@ -27,8 +29,9 @@ from jitloom.torch._ops.autocast import (
     Policy,
     rounded_once,
 )
-from jitloom.torch._ops.creation import arange
+from jitloom.torch._ops.creation import arange, eye
 from jitloom.torch._ops.host_ops import call_host_op
+from jitloom.torch._ops.manipulation import cat
 from jitloom.torch._ops.registry import public
 from jitloom.torch._tensor.dtypes import NAMED, finfo
 from jitloom.torch._tensor.memory_formats import column_major
@@ -92,10 +95,17 @@ def _identity(A: Tensor) -> Tensor:
     return A.new_ones(A.shape[:-1]).diag_embed()
 
 
-def _tolerances(A: Tensor, atol: Any, rtol: Any) -> dict[str, float]:
-    absolute = float(atol or 0)
-    noise = 0 if absolute else finfo(A.real.dtype).eps * max(A.shape[-2:], default=0)
-    return {"absolute": absolute, "relative": noise if rtol is None else float(rtol)}
+def _tolerances(A: Tensor, atol: Any, rtol: Any) -> dict[str, Any]:
+    """Arrays on the host that broadcast against the singular values. Tensors are batches."""
+
+    def column(given: Any) -> Any:
+        host = given.detach().double().numpy(force=True) if isinstance(given, Tensor) else given
+        return np.array(host, float)[..., None]
+
+    absolute = column(0 if atol is None else atol)
+    noise = finfo(A.real.dtype).eps * max(A.shape[-2:], default=0)
+    relative = np.where(absolute > 0, 0, noise) if rtol is None else column(rtol)
+    return {"absolute": absolute, "relative": relative}
 
 
 def _from_lower(A: Tensor) -> Tensor:
@@ -107,7 +117,7 @@ def pinv(
     A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None
 ) -> Tensor:
     """The pseudo-inverse. Singular values up to `atol`, or `rtol` of the greatest, count as 0."""
-    if rcond is not None and (atol, rtol) != (None, None):
+    if rcond is not None and (atol is not None or rtol is not None):
         raise TypeError("pinv takes rcond, or atol and rtol, but not both.")
     limits = _tolerances(A, atol, rtol if rcond is None else rcond)
     (result,) = call_host_op(linalg.PSEUDO_INVERSE, _from_lower(A) if hermitian else A, **limits)
@@ -123,7 +133,8 @@ def matrix_rank(
         raise TypeError("matrix_rank takes tol, or atol and rtol, but not both.")
     limits = _tolerances(A, atol, rtol) if tol is None else _tolerances(A, tol, 0)
     values = svdvals((_from_lower(A) if hermitian else A).detach())
-    return (values > (values[..., :1] * limits["relative"]).clamp(limits["absolute"])).sum(-1)
+    absolute, relative = (values.new_tensor(limits[name]) for name in ("absolute", "relative"))
+    return (values > (values[..., :1] * relative).maximum(absolute)).sum(-1)
 
 
 @public(autocast=CPU_FP32)
@@ -175,6 +186,171 @@ def qr(A: Tensor, mode: str = "reduced") -> Any:
     factors = call_host_op(linalg.QR, A, mode="complete" if mode == "complete" else "reduced")
     q, r = map(column_major, factors)
     return return_types.linalg_qr(q.new_empty(0) if mode == "r" else q, r)
+
+
+def _reflections(who: str, A: Tensor, tau: Tensor) -> tuple[Tensor, Tensor]:
+    """`V` and `W`, for which the product of the reflections is `I - V @ W`."""
+    if (
+        A.ndim < 2
+        or tau.shape[:-1] != A.shape[:-2]
+        or tau.ndim != A.ndim - 1
+        or tau.shape[-1] > min(A.shape[-2:])
+    ):
+        raise ShapeError(
+            f"{who} cannot take reflections of {list(A.shape)} with a tau of {list(tau.shape)}."
+        )
+    vectors = A[..., : tau.shape[-1]].tril(-1) + eye(A.shape[-2], tau.shape[-1], dtype=A.dtype)
+    scaled = tau[..., None] * vectors.mH
+    return vectors, solve_triangular(scaled @ vectors, scaled, upper=True, unitriangular=True)
+
+
+@public(autocast=CPU_FP32)
+def householder_product(A: Tensor, tau: Tensor) -> Tensor:
+    """The first columns of the product of the reflections that `torch.geqrf` gives."""
+    vectors, weights = _reflections("householder_product", A, tau)
+    rows, columns = A.shape[-2:]
+    if rows < columns:
+        raise ShapeError(f"householder_product cannot give {columns} columns of {rows} rows.")
+    return column_major(eye(rows, columns, dtype=A.dtype) - vectors @ weights[..., :columns])
+
+
+def _lu(A: Tensor, pivot: bool) -> list[Tensor]:
+    if not pivot:
+        raise unsupported("LU without pivoting")
+    permutation, lower, upper, pivots = call_host_op(pivoted_factors.LU, A)
+    return [permutation.detach().to(A.dtype), lower, upper, pivots.detach().int()]
+
+
+def _first_zero_pivot(upper: Tensor) -> Tensor:
+    """LAPACK's `info`: its position counted from 1, or else 0."""
+    is_zero = diagonal(upper) == 0
+    return (((is_zero.cumsum(-1) == 0).sum(-1) + 1) * is_zero.any(-1)).int()
+
+
+@public(autocast=CPU_FP32)
+def lu(A: Tensor, *, pivot: bool = True) -> Any:
+    """A permutation `P`, a lower triangular `L` and an upper one `U`, whose product is `A`."""
+    return return_types.linalg_lu(_lu(A, pivot)[:3])
+
+
+@public(autocast=CPU_FP32)
+def lu_factor_ex(A: Tensor, *, pivot: bool = True, check_errors: bool = False) -> Any:
+    """`L` and `U` in one matrix, the rows' swaps, and the position of the first zero pivot or 0."""
+    _, lower, upper, pivots = _lu(A, pivot)
+    info, count = _first_zero_pivot(upper), pivots.shape[-1]
+    if check_errors and info.any():
+        raise LinAlgError(f"lu_factor of shape {list(A.shape)} failed: a pivot is zero.")
+    packed = cat([lower.tril(-1), A.new_zeros(*A.shape[:-1], A.shape[-1] - count)], -1)
+    packed = packed + cat([upper, A.new_zeros(A[..., count:, :].shape)], -2)
+    return return_types.linalg_lu_factor_ex(column_major(packed), pivots, info)
+
+
+@public(autocast=CPU_FP32)
+def lu_factor(A: Tensor, *, pivot: bool = True) -> Any:
+    """`lu_factor_ex`, where a zero pivot raises `LinAlgError`."""
+    return return_types.linalg_lu_factor(lu_factor_ex(A, pivot=pivot, check_errors=True)[:2])
+
+
+def _permutation(LU: Tensor, pivots: Tensor) -> Tensor:
+    if LU.ndim < 2 or pivots.shape != (*LU.shape[:-2], min(LU.shape[-2:])):
+        raise ShapeError(f"Factors of {list(LU.shape)} cannot have pivots of {list(pivots.shape)}.")
+    if pivots.dtype is not NAMED["int32"]:
+        raise DTypeError(f"Pivots are int32, as lu_factor gives them, but got {pivots.dtype}.")
+    return call_host_op(pivoted_factors.PERMUTATION, pivots.double(), rows=LU.shape[-2])[0].to(
+        LU.dtype
+    )
+
+
+@public(autocast=CPU_FP32)
+def lu_solve(
+    LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoint: bool = False
+) -> Tensor:
+    """`solve` for the matrix that `lu_factor` factorised, or for its `adjoint`."""
+    if not left:
+        return lu_solve(LU, pivots, B.mH, adjoint=not adjoint).mH.resolve_conj()
+    permutation = _permutation(LU, pivots)
+    if adjoint:
+        halfway = solve_triangular(LU.mH, B, upper=False)
+        return permutation @ solve_triangular(LU.mH, halfway, upper=True, unitriangular=True)
+    halfway = solve_triangular(LU, permutation.mT @ B, upper=False, unitriangular=True)
+    return solve_triangular(LU, halfway, upper=True)
+
+
+@public()
+def ldl_factor_ex(A: Tensor, *, hermitian: bool = False, check_errors: bool = False) -> Any:
+    """Of the lower triangle of a real symmetric matrix, which is `hermitian` either way."""
+    if A.is_complex():
+        raise unsupported("ldl_factor for complex tensors")
+    factors, pivots, info = call_host_op(pivoted_factors.LDL, A.detach())
+    if check_errors and info.any():
+        raise LinAlgError(f"ldl_factor of shape {list(A.shape)} failed: a pivot is zero.")
+    return return_types.linalg_ldl_factor_ex(column_major(factors), pivots.int(), info.int())
+
+
+@public()
+def ldl_factor(A: Tensor, *, hermitian: bool = False) -> Any:
+    """`ldl_factor_ex`, where a zero pivot raises `LinAlgError`."""
+    return return_types.linalg_ldl_factor(
+        ldl_factor_ex(A, hermitian=hermitian, check_errors=True)[:2]
+    )
+
+
+@public()
+def ldl_solve(LD: Tensor, pivots: Tensor, B: Tensor, *, hermitian: bool = False) -> Tensor:
+    """`solve` for the matrix that `ldl_factor` factorised, which it multiplies out again."""
+    if LD.is_complex():
+        raise unsupported("ldl_solve for complex tensors")
+    if pivots.shape != LD.shape[:-1]:
+        raise ShapeError(f"Factors of {list(LD.shape)} cannot have pivots of {list(pivots.shape)}.")
+    (matrix,) = call_host_op(pivoted_factors.FROM_LDL, LD.detach().double(), pivots.double())
+    return _solved(matrix.to(LD.dtype), B.detach(), True)
+
+
+def _with_info(function: Callable[[Tensor], Tensor], A: Tensor, check_errors: bool) -> Any:
+    """`function(A)`, which is NaN for each singular matrix, and their first zero pivots."""
+    try:
+        return function(A), A.new_zeros(A.shape[:-2], dtype=NAMED["int32"])
+    except LinAlgError:
+        if check_errors:
+            raise
+    info = _first_zero_pivot(lu(A.detach()).U)
+    # LAPACK may meet a zero where other rounding leaves a tiny pivot.
+    info = info.masked_fill((info == 0) & (slogdet(A.detach()).sign == 0), A.shape[-1])
+    return function(A.where(info[..., None, None] == 0, math.nan)), info
+
+
+@public(autocast=CPU_FP32)
+def inv_ex(A: Tensor, *, check_errors: bool = False) -> Any:
+    """`inv`, and for each matrix 0, or else the position of its first zero pivot."""
+    return return_types.linalg_inv_ex(_with_info(inv, A, check_errors))
+
+
+@public(autocast=CPU_FP32)
+def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
+    """`solve`, with the `info` of `inv_ex`."""
+    return return_types.linalg_solve_ex(
+        _with_info(lambda x: solve(x, B, left=left), A, check_errors)
+    )
+
+
+@public(autocast=CPU_FP32)
+def tensorinv(A: Tensor, ind: int = 2) -> Tensor:
+    """The inverse of the matrix whose rows are the first `ind` axes."""
+    rows, columns = A.shape[:ind], A.shape[ind:]
+    if ind < 1 or rows.numel() != columns.numel():
+        raise ShapeError(f"tensorinv cannot cut shape {list(A.shape)} into a square at {ind}.")
+    return inv(A.reshape(rows.numel(), columns.numel())).reshape(columns + rows)
+
+
+@public(autocast=CPU_FP32)
+def tensorsolve(A: Tensor, B: Tensor, dims: Dims = None) -> Tensor:
+    """The `X` with `tensordot(A, X, X.ndim) == B`, once `dims` of `A` are moved to its end."""
+    moved = () if dims is None else ints("tensorsolve", dims)
+    system = A.movedim(moved, tuple(range(-len(moved), 0)))
+    shape, count = system.shape[B.ndim :], B.numel()
+    if not shape.numel() == system.shape[: B.ndim].numel() == count:
+        raise ShapeError(f"tensorsolve cannot match shape {list(A.shape)} with {list(B.shape)}.")
+    return solve(system.reshape(count, count), B.flatten()).reshape(shape)
 
 
 def _check_no_driver(driver: str | None) -> None:

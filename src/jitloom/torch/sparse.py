@@ -57,19 +57,27 @@ class _Coordinates:
     def float(self) -> _Coordinates:
         return self.to(torch.float32)
 
+    def _check_no_blocks(self, who: str) -> None:
+        if self._entries.ndim > 1:
+            raise ShapeError(f"{who} takes a sparse tensor that has no dense axes.")
+
     def t(self) -> _Coordinates:
+        self._check_no_blocks("t")
         return _Coordinates(self._places.flip(0), self._entries, self.shape[::-1])
 
     def coalesce(self) -> _Coordinates:
         """With no duplicate indices, in row-major order."""
         indices, groups = self._places.unique(return_inverse=True, dim=1)
-        sums = self._entries.new_zeros(indices.shape[1]).index_add(0, groups, self._entries)
+        sums = self._entries.new_zeros(indices.shape[1], *self._entries.shape[1:]).index_add(
+            0, groups, self._entries
+        )
         return _Coordinates(indices, sums, self.shape)
 
     def to_dense(self) -> Tensor:
         return record(sparse.coo_to_dense, self._places, self._entries, shape=tuple(self.shape))
 
     def mm(self, mat2: Tensor) -> Any:
+        self._check_no_blocks("mm")
         if self.ndim != 2 or mat2.shape[:1] != self.shape[1:]:
             raise ShapeError(f"Cannot multiply shapes {list(self.shape)} and {list(mat2.shape)}.")
         columns = mat2.reshape(len(mat2), mat2.shape[1:].numel())
@@ -97,8 +105,12 @@ def sparse_coo_tensor(
     return _Coordinates(places, entries, shape)
 
 
-def to_sparse(input: Tensor) -> _Coordinates:
-    places = input.nonzero(as_tuple=True)
+def to_sparse(input: Tensor, sparse_dim: int | None = None) -> _Coordinates:
+    """Each entry is a dense block of the axes after the first `sparse_dim`."""
+    rank = input.ndim if sparse_dim is None else sparse_dim
+    if not min(input.ndim, 1) <= rank <= input.ndim:
+        raise ShapeError(f"Shape {list(input.shape)} cannot have {rank} sparse axes.")
+    places = input.any(list(range(rank, input.ndim))).nonzero(as_tuple=True)
     return _Coordinates(torch.stack(places), input[places], input.shape)
 
 

@@ -37,7 +37,7 @@ def _check_matrices(who: str, a: Node | NDArray[Any], square: bool = True) -> No
         raise ShapeError(f"{who} needs {kind}, but got shape {list(a.shape)}.")
 
 
-def _matrix_op(name: str, compute: Callable[..., Any], *rules: Any, square: bool = True) -> HostOp:
+def matrix_op(name: str, compute: Callable[..., Any], *rules: Any, square: bool = True) -> HostOp:
     """A host op whose first operand must be matrices."""
 
     def checked(a: NDArray[Any], *others: Any, **settings: Any) -> Any:
@@ -64,7 +64,7 @@ def _inverse_rule(grad: Planar, a: Planar, inverse: Planar) -> Planar:
     return -(inverse.adjoint @ grad @ inverse.adjoint)
 
 
-INVERSE = _matrix_op("inv", np.linalg.inv, _inverse_rule)
+INVERSE = matrix_op("inv", np.linalg.inv, _inverse_rule)
 
 
 def _with_inverse(run: Callable[..., Any], a: Any, *others: Any) -> Any:
@@ -91,8 +91,8 @@ def _cofactors_rule(grad: Planar, a: Planar, cofactors: Planar, inverse: Planar)
     return inverse.adjoint * trace - cofactors @ grad.transposed @ inverse.adjoint
 
 
-COFACTORS = _matrix_op("det", _cofactors, _cofactors_rule, _with_inverse)
-DETERMINANT = _matrix_op(
+COFACTORS = matrix_op("det", _cofactors, _cofactors_rule, _with_inverse)
+DETERMINANT = matrix_op(
     "det",
     np.linalg.det,
     lambda grad, a, determinant, cofactors: _scaled(cofactors.conjugate, grad),
@@ -108,7 +108,7 @@ def _log_determinant_rule(
     return _scaled(inverse.adjoint, grad)
 
 
-LOG_DETERMINANT = _matrix_op("slogdet", np.linalg.slogdet, _log_determinant_rule, _with_inverse)
+LOG_DETERMINANT = matrix_op("slogdet", np.linalg.slogdet, _log_determinant_rule, _with_inverse)
 """The sign, and the logarithm of the absolute value."""
 
 
@@ -127,11 +127,11 @@ def _solve_rule(
     return by_a.map(lambda x: sum_to(x, a.real.shape)), by_b.map(lambda x: sum_to(x, b.real.shape))
 
 
-SOLVE = _matrix_op("solve", _solve, _solve_rule, _with_inverse)
+SOLVE = matrix_op("solve", _solve, _solve_rule, _with_inverse)
 """The second operand is matrices too."""
 
 
-def _pseudo_inverse(a: NDArray[Any], *, relative: float, absolute: float = 0) -> Any:
+def _pseudo_inverse(a: NDArray[Any], *, relative: Any, absolute: Any = 0) -> Any:
     """Singular values count as zero up to `absolute`, or `relative` times the greatest."""
     u, values, vh = svd(a, full_matrices=False)
     counts = values > np.maximum(absolute, relative * values[..., :1])
@@ -145,18 +145,18 @@ def _pseudo_inverse_rule(grad: Planar, a: Planar, inverse: Planar) -> Planar:
     return _inverse_rule(grad, a, inverse) + outside
 
 
-PSEUDO_INVERSE = _matrix_op("pinv", _pseudo_inverse, _pseudo_inverse_rule, square=False)
+PSEUDO_INVERSE = matrix_op("pinv", _pseudo_inverse, _pseudo_inverse_rule, square=False)
 
 
-def _or_zeros(grad: Grad, like: Planar) -> Planar:
+def or_zeros(grad: Grad, like: Planar) -> Planar:
     return Planar(full_like(like.real, 0)) if grad is None else grad
 
 
-def _lower(x: Planar, offset: int = 0) -> Planar:
+def lower_triangle(x: Planar, offset: int = 0) -> Planar:
     return x.map(lambda part: triangle(part, offset=offset, upper=False))
 
 
-def _resized(x: Planar, rows: int, columns: int) -> Planar:
+def resized(x: Planar, rows: int, columns: int) -> Planar:
     return x.map(lambda part: crop_or_pad(part, *part.shape[:-2], rows, columns))
 
 
@@ -182,7 +182,11 @@ def _divide_by_gaps(x: Planar, values: Planar) -> Planar:
 
 def _cholesky_rule(grad: Planar, a: Planar, factor: Planar, inverse: Planar) -> Planar:
     inner = factor.adjoint @ grad
-    return inverse.adjoint @ ((_lower(inner) + _lower(inner, -1).adjoint) * 0.5) @ inverse
+    return (
+        inverse.adjoint
+        @ ((lower_triangle(inner) + lower_triangle(inner, -1).adjoint) * 0.5)
+        @ inverse
+    )
 
 
 def _cholesky(a: NDArray[Any]) -> Any:
@@ -192,7 +196,7 @@ def _cholesky(a: NDArray[Any]) -> Any:
     return factor
 
 
-CHOLESKY = _matrix_op(
+CHOLESKY = matrix_op(
     "cholesky", _cholesky, _cholesky_rule, lambda run, a, factor: run(INVERSE, factor)
 )
 
@@ -203,29 +207,38 @@ def _leading_inverse(r: NDArray[Any]) -> Any:
 
 
 def _leading_inverse_rule(grad: Planar, r: Planar, inverse: Planar) -> Planar:
-    return _resized(_inverse_rule(grad, r, inverse), *r.real.shape[-2:])
+    return resized(_inverse_rule(grad, r, inverse), *r.real.shape[-2:])
 
 
-_LEADING_INVERSE = _matrix_op("qr", _leading_inverse, _leading_inverse_rule, square=False)
+LEADING_INVERSE = matrix_op("qr", _leading_inverse, _leading_inverse_rule, square=False)
 
 
 def _qr_rule(by_q: Grad, by_r: Grad, a: Planar, q: Planar, r: Planar, inverse: Planar) -> Planar:
-    (rows, columns), by_q, by_r = a.real.shape[-2:], _or_zeros(by_q, q), _or_zeros(by_r, r)
+    (rows, columns), by_q, by_r = a.real.shape[-2:], or_zeros(by_q, q), or_zeros(by_r, r)
     if r.real.shape[-2] > columns:
         raise GradientError("A complete qr of tall matrices has no gradient; use the reduced one.")
     inner = q.adjoint @ by_q - by_r @ r.adjoint
-    skew = _lower(inner, -1) - _lower(inner.adjoint, -1)
+    skew = lower_triangle(inner, -1) - lower_triangle(inner.adjoint, -1)
     if inner.imag is not None:
         skew += _on_diagonal(
             Planar(full_like(_diagonal_of(inner.real), 0), _diagonal_of(inner.imag))
         )
     rotation = q @ skew + by_q - q @ (q.adjoint @ by_q) if rows > columns else q @ skew
-    return q @ by_r + _resized(rotation @ inverse.adjoint, rows, columns)
+    return q @ by_r + resized(rotation @ inverse.adjoint, rows, columns)
 
 
-QR = _matrix_op(
-    "qr", np.linalg.qr, _qr_rule, lambda run, a, q, r, **_: run(_LEADING_INVERSE, r), square=False
+QR = matrix_op(
+    "qr", np.linalg.qr, _qr_rule, lambda run, a, q, r, **_: run(LEADING_INVERSE, r), square=False
 )
+
+
+def _householder_qr(a: NDArray[Any]) -> Any:
+    transposed, scales = np.linalg.qr(a, "raw")
+    return transposed.mT, scales
+
+
+HOUSEHOLDER_QR = matrix_op("geqrf", _householder_qr, square=False)
+"""`R` with the reflections' vectors below it, and their scales, as LAPACK stores them."""
 
 
 def _svd_rule(
@@ -233,11 +246,11 @@ def _svd_rule(
 ) -> Planar:
     """The vectors that only full matrices have are arbitrary, and count for nothing."""
     if by_u is by_vh is None:
-        return _values_rule(_or_zeros(by_values, values), u, vh)
+        return _values_rule(or_zeros(by_values, values), u, vh)
     (rows, columns), count = a.real.shape[-2:], values.real.shape[-1]
-    inner, row = _on_diagonal(_or_zeros(by_values, values)), _row(values)
-    by_u, u = _resized(_or_zeros(by_u, u), rows, count), _resized(u, rows, count)
-    by_v, vh = _resized(_or_zeros(by_vh, vh), count, columns).adjoint, _resized(vh, count, columns)
+    inner, row = _on_diagonal(or_zeros(by_values, values)), _row(values)
+    by_u, u = resized(or_zeros(by_u, u), rows, count), resized(u, rows, count)
+    by_v, vh = resized(or_zeros(by_vh, vh), count, columns).adjoint, resized(vh, count, columns)
     left, right = u.adjoint @ by_u, vh @ by_v
     rotation = (left - left.adjoint) * row + (right - right.adjoint) * row.transposed
     inner += _divide_by_gaps(rotation, values * values)
@@ -253,11 +266,11 @@ def _svd_rule(
 def _values_rule(grad: Planar, u: Planar, vh: Planar) -> Planar:
     """Finite also where values repeat or are zero."""
     (*_, rows, _), (*_, columns), count = u.real.shape, vh.real.shape, grad.real.shape[-1]
-    return (_resized(u, rows, count) * _row(grad)) @ _resized(vh, count, columns)
+    return (resized(u, rows, count) * _row(grad)) @ resized(vh, count, columns)
 
 
-SVD = _matrix_op("svd", svd, _svd_rule, square=False)
-SINGULAR_VALUES = _matrix_op(
+SVD = matrix_op("svd", svd, _svd_rule, square=False)
+SINGULAR_VALUES = matrix_op(
     "svdvals",
     np.linalg.svdvals,
     lambda grad, a, values, u, _, vh: _values_rule(grad, u, vh),
@@ -269,20 +282,20 @@ SINGULAR_VALUES = _matrix_op(
 def _eigh_rule(
     by_values: Grad, by_vectors: Grad, a: Planar, values: Planar, vectors: Planar
 ) -> Planar:
-    inner = _on_diagonal(_or_zeros(by_values, values))
+    inner = _on_diagonal(or_zeros(by_values, values))
     if by_vectors is not None:
         rotation = vectors.adjoint @ by_vectors
         inner += _divide_by_gaps((rotation - rotation.adjoint) * 0.5, values)
     return vectors @ inner @ vectors.adjoint
 
 
-EIGH = _matrix_op("eigh", np.linalg.eigh, _eigh_rule)
+EIGH = matrix_op("eigh", np.linalg.eigh, _eigh_rule)
 
 
 def _eig_rule(
     by_values: Grad, by_vectors: Grad, a: Planar, values: Planar, vectors: Planar, inverse: Planar
 ) -> Planar:
-    inner = _on_diagonal(_or_zeros(by_values, values))
+    inner = _on_diagonal(or_zeros(by_values, values))
     if by_vectors is not None:
         rotation = vectors.adjoint @ by_vectors
         scaling = vectors * _row(Planar(_diagonal_of(rotation.real)))  # the length stays 1
@@ -294,7 +307,7 @@ def _eig(a: NDArray[Any]) -> Any:
     return tuple(x + 0j for x in np.linalg.eig(a))
 
 
-EIG = _matrix_op("eig", _eig, _eig_rule, lambda run, a, _, vectors: run(INVERSE, vectors))
+EIG = matrix_op("eig", _eig, _eig_rule, lambda run, a, _, vectors: run(INVERSE, vectors))
 """Its results are complex, also for a real matrix."""
 
 

@@ -17,9 +17,10 @@ def _coordinates(indices: Node, rank: int) -> list[Node]:
 
 @composite(sizes=("shape",))
 def coo_to_dense(indices: Node, values: Node, *, shape: Shape) -> Node:
-    """Values at the same place add up."""
-    zeros, rank = broadcast_to(constant(0, values.dtype), shape), len(shape)
-    return update(zeros, values, *_coordinates(indices, rank), key=(LOOKUP,) * rank, op="add")
+    """Values at the same place add up. Each may be a block of the last axes."""
+    zeros, rank = broadcast_to(constant(0, values.dtype), shape), len(shape) + 1 - values.ndim
+    key = (LOOKUP,) * rank + (WHOLE,) * (values.ndim - 1)
+    return update(zeros, values, *_coordinates(indices, rank), key=key, op="add")
 
 
 @composite(sizes=("rows",))

@@ -1,15 +1,15 @@
-"""Special functions: erfinv, erfc, the normal distribution's, and the gamma family.
+"""Special functions: erfinv, erfc, the normal distribution's, the gamma family, and polynomials.
 
 The erfc family keeps its digits in the tails, where `1 - erf` has none. `lgamma` and `polygamma`
 are asymptotic series, entered far enough out by the recurrence and reflected for negative
-arguments, in float64, since the terms cancel near their zeros. The incomplete gamma functions and
-gamma samples are host ops, since their loops depend on the data.
+arguments, in float64, since the terms cancel near their zeros. The incomplete gamma functions,
+gamma samples, zeta and the orthogonal polynomials are host ops, since their loops depend on data.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -420,3 +420,83 @@ STANDARD_GAMMA = HostOp(
     lambda run, a, drawn, **settings: run(_DX_DA, a, drawn),
 )
 """Differentiable in the shape by implicit reparameterisation (Figurnov et al., 2018)."""
+
+
+def _hurwitz_sum(s: NDArray[Any], q: NDArray[Any]) -> Any:
+    """The first terms one by one, and the rest by the Euler-Maclaurin formula."""
+    total = np.zeros(np.broadcast_shapes(s.shape, q.shape), s.dtype)
+    for _ in range(2 * _ASYMPTOTIC_FROM):
+        total, q = total + q**-s, q + 1
+    while (is_near := (q < _ASYMPTOTIC_FROM) & (q + 1 > q)).any():
+        total, q = total + np.where(is_near, q**-s, 0), q + is_near
+    total, term = total + q ** (1 - s) / (s - 1) + q**-s / 2, s * q ** (-s - 1)
+    for k, number in enumerate(_BERNOULLI, 1):
+        total = total + term * number / math.factorial(2 * k)
+        term = term * (s + 2 * k - 1) * (s + 2 * k) / (q * q)
+    return total
+
+
+def _zeta(s: NDArray[Any], q: NDArray[Any]) -> Any:
+    broadcast_shapes("zeta", s.shape, q.shape)
+    is_pole = (s == 1) | ((s > 1) & (q <= 0) & (q == np.floor(q)))
+    total = _hurwitz_sum(s, np.where(q == np.floor(q), abs(q), q))
+    return np.where(is_pole, math.inf, np.where(s > 1, total, math.nan))
+
+
+def _zeta_slope(s: NDArray[Any], q: NDArray[Any]) -> Any:
+    """The derivative in `s`, by a complex step."""
+    slope = _hurwitz_sum(s + 1e-30j, abs(q)).imag * 1e30
+    return np.where((s > 1) & (q > 0), slope, math.nan)
+
+
+def _zeta_rule(
+    grad: Planar, s: Planar, q: Planar, out: Planar, following: Planar, slope: Planar
+) -> tuple[Planar, Planar]:
+    by_s, by_q = (grad * slope).real, -(grad * s * following).real
+    return Planar(sum_to(by_s, s.real.shape)), Planar(sum_to(by_q, q.real.shape))
+
+
+def _zeta_residuals(run: Callable[..., Any], s: Any, q: Any, out: Any) -> tuple[Any, ...]:
+    return *run(ZETA, s + 1, q), *run(_ZETA_SLOPE, s, q)
+
+
+_ZETA_SLOPE = HostOp("zeta for its first argument", _zeta_slope)
+ZETA = HostOp("zeta", _zeta, _zeta_rule, _zeta_residuals)
+"""Hurwitz's: the sum of `(q + k) ** -s` over k from 0."""
+
+
+def _chebyshev_step(x: Any, k: int, last: Any, before: Any) -> Any:
+    return 2 * x * last - before
+
+
+RECURRENCES: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    "chebyshev_polynomial_t": (lambda x: x, _chebyshev_step),
+    "chebyshev_polynomial_u": (lambda x: 2 * x, _chebyshev_step),
+    "chebyshev_polynomial_v": (lambda x: 2 * x - 1, _chebyshev_step),
+    "chebyshev_polynomial_w": (lambda x: 2 * x + 1, _chebyshev_step),
+    "hermite_polynomial_h": (lambda x: 2 * x, lambda x, k, p, q: 2 * (x * p - k * q)),
+    "hermite_polynomial_he": (lambda x: x, lambda x, k, p, q: x * p - k * q),
+    "laguerre_polynomial_l": (
+        lambda x: 1 - x,
+        lambda x, k, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1),
+    ),
+    "legendre_polynomial_p": (
+        lambda x: x,
+        lambda x, k, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1),
+    ),
+}
+"""Each family's polynomial of degree 1; and that of degree k + 1, from those of k and k - 1."""
+
+
+def _orthogonal_polynomial(x: NDArray[Any], n: NDArray[Any], *, family: str) -> Any:
+    shape, (first, step) = broadcast_shapes(family, x.shape, n.shape), RECURRENCES[family]
+    degrees, last, before = np.where(abs(n) < 2.0**63, np.trunc(n), -1), first(x), 1
+    result = np.broadcast_to(np.where(degrees == 0, 1.0, 0.0), shape)
+    for k in range(1, int(degrees.max(initial=0)) + 1):
+        result = np.where(degrees == k, last, result)
+        last, before = step(x, k, last, before), last
+    return result
+
+
+ORTHOGONAL_POLYNOMIAL = HostOp("a polynomial", _orthogonal_polynomial)
+"""Of points and degrees. A negative degree gives 0."""

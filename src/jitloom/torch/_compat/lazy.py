@@ -12,7 +12,8 @@ from jitloom.torch._ops.registry import add_member
 
 _METHODS = (
     "inverse det logdet slogdet pinverse matrix_power matrix_exp svd cholesky_solve "
-    "lgamma digamma igamma igammac mvlgamma cholesky cholesky_inverse qr"
+    "lgamma digamma igamma igammac mvlgamma cholesky cholesky_inverse qr "
+    "i0 geqrf orgqr ormqr lu lu_solve triangular_solve"
 )
 """The names below that are also methods."""
 FOREACH = (
@@ -20,7 +21,11 @@ FOREACH = (
     "pow reciprocal rsqrt sign sqrt sub zero log log1p expm1 sigmoid tanh atan max round"
 )
 _NAMES_BY_MODULE = {
-    "jitloom.torch._ops.top_level_forms": f"{_METHODS} polygamma vander dropout embedding",
+    "jitloom.torch._ops.top_level_forms": (
+        f"{_METHODS} polygamma vander dropout embedding lu_unpack svd_lowrank pca_lowrank "
+        "chain_matmul bartlett_window kaiser_window constant_pad_nd grid_sampler grid_sampler_2d "
+        "grid_sampler_3d batch_norm native_batch_norm native_layer_norm native_group_norm"
+    ),
     "jitloom.torch._ops.spectral": "stft istft",
     "jitloom.torch.nn.functional": (
         "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm "

@@ -204,6 +204,8 @@ def construct_legacy(dtype: dtypes.dtype, *args: Any, device: Any = None) -> Ten
         if args[0].dtype is not dtype and dtype is not DEFAULT.dtype:
             raise TypeError(f"Expected a tensor of {dtype}, but got one of {args[0].dtype}.")
         return args[0][...]
+    if len(args) == 1 and hasattr(args[0], "untyped"):  # a storage
+        return empty(0, dtype=dtype, device=device).set_(args[0])
     if len(args) == 1 and not isinstance(args[0], Size | int | np.integer):
         if isinstance(args[0], float):
             raise TypeError("This constructor takes extents or a sequence. Use torch.tensor.")
@@ -383,7 +385,7 @@ _register_triangle_indices("tril_indices", np.tril_indices)
 _register_triangle_indices("triu_indices", np.triu_indices)
 
 
-def _window(
+def cosine_window(
     length: int, periodic: bool, *coefficients: float, dtype: Any = None, **options: Any
 ) -> Tensor:
     target = as_dtype(dtype or DEFAULT.dtype)
@@ -397,7 +399,7 @@ def _window(
 
 @function()
 def hann_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
-    return _window(window_length, periodic, 0.5, -0.5, **options)
+    return cosine_window(window_length, periodic, 0.5, -0.5, **options)
 
 
 @function()
@@ -408,9 +410,9 @@ def hamming_window(
     beta: float = 0.46,
     **options: Any,
 ) -> Tensor:
-    return _window(window_length, periodic, alpha, -beta, **options)
+    return cosine_window(window_length, periodic, alpha, -beta, **options)
 
 
 @function()
 def blackman_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
-    return _window(window_length, periodic, 0.42, -0.5, 0.08, **options)
+    return cosine_window(window_length, periodic, 0.42, -0.5, 0.08, **options)

@@ -255,7 +255,7 @@ def bernoulli(input: Tensor, p: Any = None, *, generator: Generator | None = Non
     return record(random.bernoulli, *counter, probabilities).to(input.dtype)
 
 
-@operation()
+@operation(exact_out=True)
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Any = None
 ) -> Tensor:

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, INT64, UINT8, DType
 from jitloom._engine.ops import activations, reductions, shapes, statistics
@@ -15,6 +17,7 @@ from jitloom._engine.tensor.aliasing import ComplexOperandError
 from jitloom._engine.tensor.saved import saving
 from jitloom.torch import return_types
 from jitloom.torch._ops.autocast import CUDA_FP32, FP32, rounded_once
+from jitloom.torch._ops.creation import tensor
 from jitloom.torch._ops.registry import FUNCTIONS, function, method, operation
 from jitloom.torch._tensor.dtypes import DEFAULT, as_dtype, promote_types
 from jitloom.torch._tensor.memory_formats import laid_out_by
@@ -360,6 +363,19 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
         input = record(checked, input.detach(), what="histc's own range", domain="finite")
     counts = record(statistics.histogram, input.detach(), *limits, bins=operator.index(bins))
     return counts.to(input.dtype)
+
+
+@operation()
+def hash_tensor(input: Tensor, dim: Dims = None, *, keepdim: bool = False, mode: int = 0) -> Tensor:
+    """The exclusive or of the elements' 64-bit forms. It is computed eagerly, on the host."""
+    axes = axes_in("hash_tensor", input, dim)
+    if mode != 0 or any(not input.shape[axis] for axis in axes or range(input.ndim)):
+        raise JitloomError(
+            f"hash_tensor cannot take mode {mode} over {dim} of {list(input.shape)}."
+        )
+    wide = input.detach().double() if input._stored.type.dtype.is_float else input.long()
+    bits = wide.numpy(force=True).view(np.uint64)
+    return tensor(np.asarray(np.bitwise_xor.reduce(bits, axes, keepdims=bool(keepdim))))
 
 
 @operation()

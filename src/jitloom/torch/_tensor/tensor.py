@@ -373,8 +373,8 @@ Tensor._plain = Tensor
 declare_absent(
     Tensor,
     "as_strided_ chalf coalesce col_indices crow_indices dense_dim dequantize "
-    "dim_order geqrf i0 indices int_repr is_coalesced lu "
-    "lu_solve map_ module_load orgqr ormqr "
+    "dim_order indices int_repr is_coalesced "
+    "map_ module_load "
     "qscheme record_stream sparse_dim sparse_mask storage to_mkldnn "
-    "to_sparse_coo to_sparse_csr triangular_solve values xpu",
+    "to_sparse_coo to_sparse_csr values xpu",
 )
