@@ -18,6 +18,7 @@ RUNNABLE = [
     "docs/maths.md",
     "docs/distributed.md",
     "docs/flags.md",
+    "docs/libraries.md",
     "docs/looking-inside.md",
     "docs/tutorial.md",
 ]
@@ -86,3 +87,15 @@ def test_the_api_reference_has_every_name_and_no_broken_link(tmp_path, monkeypat
         assert " at 0x" not in text
         for target, anchor in re.findall(r"\]\((jitloom[\w.]*\.md)#(\w+)\)", text):
             assert f'id="{anchor}"' in pages[target]
+
+
+def test_the_table_of_libraries_lists_only_those_tested_at_their_pinned_versions():
+    folder = ROOT / "tests/libraries"
+    pins = [pin for path in folder.glob("requirements*.txt") for pin in path.read_text().split()]
+    tests = "\n".join(path.read_text("utf-8") for path in folder.glob("test_*.py"))
+    imported = re.findall(r"(?m)^(?:import|from) (\w+)", tests)
+    rows = re.findall(r"(?m)^\| ([\w-]+) \| (\d\S*) \|", (ROOT / "docs/libraries.md").read_text())
+    assert rows
+    for name, version in rows:
+        assert f"{name}=={version}" in pins
+        assert name.replace("-", "_").lower() in imported

@@ -110,7 +110,7 @@ class _Alias:
 
     def find_distributions(self, context: Any) -> list[Any]:
         """Libraries ask `importlib.metadata` whether PyTorch is installed, and which release."""
-        if self.name != "torch" or context.name != self.name:
+        if self.name != "torch" or context.name != self.name or context.path != sys.path:
             return []
         return [importlib.import_module("jitloom.torch._compat.metadata").Distribution()]
 
