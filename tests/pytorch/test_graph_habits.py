@@ -83,3 +83,12 @@ def test_dirichlet_draws_have_their_means():
     torch.manual_seed(0)
     draws = torch._sample_dirichlet(torch.tensor([1.0, 3.0]).expand(4000, 2))
     assert draws.mean(0).tolist() == pytest.approx([0.25, 0.75], abs=0.02)
+
+
+def test_a_batch_is_collated_into_a_new_storage():
+    def snippet(torch):
+        x = torch.arange(6).view(3, 2)
+        out = x.new(x.untyped_storage()._new_shared(2 * x.nbytes, device=x.device)).resize_(6, 2)
+        return torch.cat([x, x + 1], out=out), out
+
+    agree(snippet)

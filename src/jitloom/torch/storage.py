@@ -46,6 +46,11 @@ class UntypedStorage:
         base = creation.from_numpy(np.memmap(filename, mode="r+" if shared else "c", shape=nbytes))
         return (UntypedStorage if shared else _PrivateFile)._of(base)
 
+    @staticmethod
+    def _new_shared(size: int, *, device: Any = "cpu") -> UntypedStorage:
+        """For a worker to collate into. Its batch is copied out anyway, so this is not shared."""
+        return UntypedStorage(size, device=device)
+
     def _bytes(self) -> Tensor:
         vector: Tensor = storages.flat(self._root).view(_BYTE)
         return vector
