@@ -50,6 +50,7 @@ torch.nn.LinearCrossEntropyLoss(4, 3, out_features=(2,), bias=True).linear.weigh
 torch.masked.norm(a, -inf, 0, mask=m), torch.masked.normalize(a, 2, 1, mask=m), torch.masked.logaddexp(a, v, input_mask=m)
 torch.masked.log_softmax(a, 1, mask=m)[m], torch.masked.amax(n, mask=n < 0), torch.masked._output_mask(torch.masked.sum, a, 0, mask=a > 1)
 (a.detach() * m[:, :1]).to_sparse(1).coalesce().values(), (a * m).to_sparse(1).to_dense().detach()
+v.float().addcmul(a.detach().bfloat16(), a.float(), value=3.14).detach(), torch.bitwise_or(5, n), torch.bitwise_left_shift(1, n[:1])
 torch.hash_tensor(a, 1), torch.hash_tensor(n), torch.constant_pad_nd(a, (1, -1), 2), torch.grid_sampler(image, u.mT[..., None, :], 0, 1, True)
 *[x.detach() for x in (*torch.native_layer_norm(a, [4], v, None, 0.1), *torch.native_group_norm(image, None, None, 2, 2, 42, 1, 0.1))]
 *torch.native_batch_norm(a, v, v, None, None, True, 0.1, 0.1), torch.batch_norm(a, v, None, None, None, True, 0.1, 0.1, False)
@@ -112,6 +113,20 @@ def test_a_label_out_of_range_and_a_gradient_that_pytorch_gets_wrong():
         ours.nn.functional.multilabel_margin_loss(x, ours.tensor([2, 0]))
     with pytest.raises(NotImplementedError, match="gradient for the input"):
         x.as_strided_scatter(ours.ones(1), (1,), (1,))
+
+
+def test_the_adaptive_softmax():
+    def snippet(torch):
+        layer = torch.nn.AdaptiveLogSoftmaxWithLoss(4, 9, [2, 5, 7], 1.5, True, dtype=torch.float64)
+        for each in layer.parameters():
+            each.data = torch.arange(each.numel()).double().sin().view(each.shape)
+        x = torch.tensor(ARRAYS["a"])
+        found = layer(x, torch.tensor([8, 1, 3]))
+        found.loss.backward()
+        grads = {name: each.grad for name, each in layer.named_parameters()}
+        return found, grads, layer(x[0], torch.tensor(5)), layer.log_prob(x), layer.predict(x)
+
+    agree(snippet)
 
 
 def test_adafactor_steps_and_resumes():

@@ -299,7 +299,7 @@ def add_scaled(a: Node, b: Node, scale: Node) -> Node:
 @rounded_once
 def add_product(x: Node, a: Node, b: Node, scale: Node, *, op: str) -> Node:
     """`op` is "mul" or "div"."""
-    return x + ops.OPS[op](a * scale, b)
+    return x + ops.OPS[op](a.cast(common_dtype([x, a, b])) * scale, b)
 
 
 @composite
@@ -408,7 +408,7 @@ def frexp(x: Node) -> tuple[Node, Node]:
 @composite
 def nextafter(a: Node, b: Node) -> Node:
     dtype = common_dtype([a, b])
-    limits: Any = ml_dtypes.finfo(dtype.numpy)
+    limits: Any = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
     x, target = a.cast(dtype).cast(FLOAT64), b.cast(dtype).cast(FLOAT64)
     size, exponent, grows = abs(x), _binary_exponent(x), (x < target).eq(x > 0) | x.eq(0)
     # Just below a power of two, the floats lie twice as close.

@@ -126,7 +126,7 @@ def _bitwise(name: str) -> None:
             raise NotImplementedError(f"bitwise_{name} takes integers or booleans, not floats.")
         return pointwise(BINARY[name], input, other)
 
-    operation(name=f"bitwise_{name}", in_place=True)(bitwise)
+    operation(name=f"bitwise_{name}", in_place=True, takes_number=True)(bitwise)
 
 
 _binary(BINARY["mul"], "mul multiply", takes_number=True)
@@ -138,8 +138,8 @@ _binary(BINARY["lt"], "lt less")
 _binary(BINARY["le"], "le less_equal")
 _binary(BINARY["lt"], "gt greater", swapped=True)
 _binary(BINARY["le"], "ge greater_equal", swapped=True)
-_binary(BINARY["shl"], "bitwise_left_shift")
-_binary(BINARY["shr"], "bitwise_right_shift")
+_binary(BINARY["shl"], "bitwise_left_shift", takes_number=True)
+_binary(BINARY["shr"], "bitwise_right_shift", takes_number=True)
 _binary(elementwise.heaviside, "heaviside")
 for _name in ("and", "or", "xor"):
     _bitwise(_name)

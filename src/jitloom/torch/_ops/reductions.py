@@ -368,6 +368,8 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
 @operation()
 def hash_tensor(input: Tensor, dim: Dims = None, *, keepdim: bool = False, mode: int = 0) -> Tensor:
     """The exclusive or of the elements' 64-bit forms. It is computed eagerly, on the host."""
+    if input.is_complex():
+        raise ComplexOperandError
     axes = axes_in("hash_tensor", input, dim)
     if mode != 0 or any(not input.shape[axis] for axis in axes or range(input.ndim)):
         raise JitloomError(
@@ -375,7 +377,8 @@ def hash_tensor(input: Tensor, dim: Dims = None, *, keepdim: bool = False, mode:
         )
     wide = input.detach().double() if input._stored.type.dtype.is_float else input.long()
     bits = wide.numpy(force=True).view(np.uint64)
-    return tensor(np.asarray(np.bitwise_xor.reduce(bits, axes, keepdims=bool(keepdim))))
+    hashes = np.bitwise_xor.reduce(bits, axis=axes, keepdims=True)
+    return tensor(hashes if keepdim else np.squeeze(hashes, axes))
 
 
 @operation()

@@ -82,7 +82,7 @@ class _Folded(Distribution):
 
     has_rsample = True
     scale = property(lambda self: self.base_dist.scale)
-    mode = property(lambda self: torch.zeros_like(self.scale))
+    mode = property(lambda self: self.base_dist.loc.clone())
 
     def __init__(self, base: Distribution, validate_args: bool | None) -> None:
         self.base_dist = base

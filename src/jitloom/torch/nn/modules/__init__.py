@@ -6,6 +6,7 @@ from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.nn.modules import _reshaping, batchnorm, loss
 from jitloom.torch.nn.modules._reshaping import *
 from jitloom.torch.nn.modules.activation import *
+from jitloom.torch.nn.modules.adaptive import *
 from jitloom.torch.nn.modules.batchnorm import *
 from jitloom.torch.nn.modules.container import *
 from jitloom.torch.nn.modules.conv import *
