@@ -45,7 +45,7 @@ def _einsum(out: Tensor, equation: Any, *operands: Any) -> _Products:
     """The operands are contracted from left to right."""
     if not isinstance(equation, str):
         raise unsupported("a count of operations for einsum with lists of axes")
-    operands = operands[0] if isinstance(operands[0], list | tuple) else operands
+    operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
     inputs, arrow, kept = equation.replace(" ", "").partition("->")
     terms: list[dict[Any, int]] = []
     for term, x in zip(inputs.split(","), operands, strict=True):

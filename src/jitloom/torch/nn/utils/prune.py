@@ -131,7 +131,7 @@ class _ByAmount(BasePruningMethod):
             raise TypeError(f"amount is an int or a float, but got {amount!r}.")
         if not (amount >= 0 and (isinstance(amount, numbers.Integral) or amount <= 1)):
             raise ValueError(f"amount is a count or a fraction in [0, 1], but got {amount}.")
-        self.amount = amount
+        self.amount: Any = amount
 
     def _without_lowest(self, scores: Tensor, mask: Tensor) -> Tensor:
         """`scores` broadcasts to `mask`."""

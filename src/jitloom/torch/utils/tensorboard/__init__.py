@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
-    if name not in writer.__all__:
+    if name not in ("FileWriter", "SummaryWriter"):
         return _absent(__name__)(name)
     _library.tensorboard("version")  # libraries take an ImportError here as the sign to do without
     return getattr(writer, name)

@@ -27,7 +27,8 @@ def as_batch(images: Any, axes: str) -> NDArray[np.uint8]:
         array = np.clip(array.astype(np.float32) * 255, 0, 255).astype(np.uint8)
     if array.shape[-1] > 4:
         raise ValueError(f"As {axes!r}, the images have {array.shape[-1]} channels.")
-    return array.repeat(3, -1) if array.shape[-1] == 1 else array
+    colour: NDArray[np.uint8] = array.repeat(3, -1) if array.shape[-1] == 1 else array
+    return colour
 
 
 def grid(batch: NDArray[np.uint8], columns: int = COLUMNS, rows: int | None = None) -> Image.Image:
