@@ -189,7 +189,7 @@ def test_what_is_only_named_refuses_to_be_used():
     torch = jitloom.torch
     with pytest.raises(NotImplementedError, match=r"tensors of torch\.float8_e5m2"):
         torch.ones(2).to(torch.float8_e5m2)
-    with pytest.raises(NotImplementedError, match=r"torch\.autograd\.graph\.save_on_cpu"):
-        torch.autograd.graph.save_on_cpu()
+    with pytest.raises(NotImplementedError, match=r"torch\.cuda\.CUDAGraph"):
+        torch.cuda.CUDAGraph()
     with pytest.raises(NotImplementedError, match=r"torch\.ops\.aten\.add\.Tensor"):
         torch.ops.aten.add.Tensor(torch.ones(1), 1)

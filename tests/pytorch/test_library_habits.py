@@ -20,7 +20,7 @@ def test_the_dict_of_a_tensor_holds_only_what_the_user_set():
         found += [vars(p) == {"tag": 1, "other": 2}, p.other, vars(p).pop("tag"), hasattr(p, "tag")]
         found += [copy.deepcopy(p.__dict__), pickle.loads(pickle.dumps(p)).other]
         p.__dict__ = {"new": 3}
-        return found, sorted(vars(p)), p, p.grad, p.stride()
+        return found, sorted(vars(p)), dir(p).count("new"), p, p.grad, p.stride()
 
     agree(snippet)
 

@@ -32,3 +32,15 @@ def test_mixed_precision_training_with_workers(on_reference, request):
     expected = losses_on("cpu")
     request.getfixturevalue("emulated_gpu")
     np.testing.assert_allclose(losses_on("cuda"), expected, rtol=1e-2)
+
+
+def test_save_on_cpu_keeps_activations_on_the_host(emulated_gpu):
+    x, hooks = (
+        torch.arange(3.0, device="cuda", requires_grad=True),
+        torch.autograd.graph.save_on_cpu(),
+    )
+    with hooks:
+        loss = x.exp().sum()
+    loss.backward()
+    assert hooks.pack_hook(x)._stored.device.name == "cpu"
+    np.testing.assert_allclose(x.grad.tolist(), np.exp([0, 1, 2]), rtol=1e-6)

@@ -362,6 +362,9 @@ class Tensor(TensorMethods):
     def grad(self) -> None:
         self.grad = None
 
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.__dict__]  # the default reads only a real dict
+
     def __len__(self) -> int:
         shape = self._storage.stored.type.shape
         if not shape:
