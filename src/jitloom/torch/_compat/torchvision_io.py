@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageSequence
+from PIL import Image, ImageChops, ImageSequence
 
 from jitloom import torch
 from jitloom._data.images import DECODING_ERRORS, turn_upright
@@ -73,7 +73,7 @@ def _pixels(image: Image.Image, mode: str | None, upright: bool, data: bytes) ->
     if kind == "PNG" and data[_PNG_DEPTH] == 16:
         return _wide_png(image, mode)
     if mode is None and image.mode == "CMYK":
-        return 255 - np.asarray(image)  # as the file has them, which Pillow inverts
+        return np.asarray(ImageChops.invert(image))  # as the file has them, which Pillow inverts
     if mode is not None and "transparency" in image.info:
         image = image.convert("RGBA")
     return np.atleast_3d(
