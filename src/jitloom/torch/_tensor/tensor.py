@@ -81,7 +81,7 @@ class Tensor(TensorMethods):
     __module__ = "jitloom.torch"
     __array_priority__ = 1000  # so that `ndarray + Tensor` is a Tensor
     __hash__ = object.__hash__
-    __dict__ = property(_UserAttributes, _set_user_attributes)  # type: ignore[assignment]
+    __dict__ = property(_UserAttributes, _set_user_attributes)
     _tracks_by_default = False
     _saves_storages = True
 

@@ -163,7 +163,7 @@ def checkpoint_sequential(functions: Any, segments: int, input: Any, **options: 
 
 def get_device_states(*args: Any) -> tuple[list[int], list[Tensor]]:
     """The GPUs that hold any of these tensors, and the state of each one's generator."""
-    found = {x.get_device() for x in tree_leaves(args) if isinstance(x, Tensor) and x.is_cuda}
+    found = {x.device.index or 0 for x in tree_leaves(args) if isinstance(x, Tensor) and x.is_cuda}
     return list(found), [get_rng_state() for _ in found]
 
 
