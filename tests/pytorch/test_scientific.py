@@ -48,6 +48,7 @@ linalg.multi_dot([v, b, tall.T, tall]), linalg.multi_dot([v, a[0], v])
 linalg.vecdot(z, z * 2), linalg.cross(a, a.mT), linalg.diagonal(a), linalg.matmul(a, b)
 *[linalg.vector_norm(a, order, (0, 2), True) for order in (1, 2, 3, -inf)]
 *[linalg.matrix_norm(a, order, (2, 0), True) for order in ("fro", "nuc", 1, -1, 2, -2, inf)]
+*[linalg.matrix_norm(a.detach()[:, :0, :0], order) for order in (1, 2, inf)]
 linalg.norm(a), linalg.norm(b, 1), linalg.norm(v, 1), linalg.norm(a, dim=1), linalg.norm(z, 2)
 a.inverse(), a.det(), torch.logdet(a @ a.mT), torch.logdet(-a.detach()), tall.pinverse()
 torch.svd(tall).V.square(), torch.svd(tall.detach(), compute_uv=False)

@@ -519,7 +519,8 @@ def matrix_norm(
         (values,) = call_host_op(linalg.SINGULAR_VALUES, matrices)
     else:
         values = vector_norm(matrices, 1, -2 if abs(ord) == 1 else -1)
-    result = values.sum(-1) if ord == "nuc" else values.amax(-1) if ord > 0 else values.amin(-1)
+    is_sum = ord == "nuc" or (ord > 0 and not values.shape[-1])  # the greatest of no sizes is 0
+    result = values.sum(-1) if is_sum else values.amax(-1) if ord > 0 else values.amin(-1)
     kept = [1 if axis in axes else extent for axis, extent in enumerate(input.shape)]
     return result.reshape(kept) if keepdim else result
 
