@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NEWEST := 3.14
+# The tests import a small part of these packages, so compiling them all would waste a minute.
+PIP_LIBRARIES := .venv-libraries/bin/pip install --quiet --no-compile
 
-.PHONY: demo test test-newest test-slow fuzz lint benchmark
+.PHONY: demo test test-newest test-libraries test-slow fuzz lint benchmark
 
 demo: .venv/.installed
 	$(BIN)/jitloom demo
@@ -13,6 +15,11 @@ test: .venv/.installed-dev
 # The converter interprets Python, and the engine counts its references.
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/python -m pytest -q -n auto --without-torch tests/static tests/engine
+
+# The first run is on PyTorch, and records what the second, on jitloom, must give.
+test-libraries: .venv-libraries/.installed
+	.venv-libraries/bin/python -m pytest -q tests/libraries --record $(OPTIONS)
+	.venv-libraries/bin/python -m pytest -q tests/libraries $(OPTIONS)
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest --slow -m slow
@@ -41,7 +48,6 @@ $(BIN)/pip:
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[dev]"
-	$(BIN)/pip install --quiet --no-deps timm==1.0.32  # its dependencies would replace PyTorch
 	@$(BIN)/python -m compileall -q src
 	@touch $@ .venv/.installed
 
@@ -49,4 +55,11 @@ $(BIN)/pip:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-newest" --override-channels \
 		--channel conda-forge python=$(NEWEST) pip
 	.venv-newest/bin/python -m pip install --quiet --editable . pytest pytest-xdist
+	@touch $@
+
+.venv-libraries/.installed: pyproject.toml $(wildcard tests/libraries/requirements*.txt)
+	$(PYTHON) -m venv .venv-libraries
+	$(PIP_LIBRARIES) torch==2.13.0
+	$(PIP_LIBRARIES) --editable . -r tests/libraries/requirements.txt
+	$(PIP_LIBRARIES) --no-deps -r tests/libraries/requirements-no-deps.txt
 	@touch $@

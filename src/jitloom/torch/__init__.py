@@ -28,11 +28,16 @@ from jitloom.torch._tensor.dtypes import (
     get_default_dtype,
     iinfo,
     layout,
+    legacy_contiguous_format,
     memory_format,
     preserve_format,
     promote_types,
     set_default_dtype,
+    sparse_bsc,
+    sparse_bsr,
     sparse_coo,
+    sparse_csc,
+    sparse_csr,
     strided,
 )
 from jitloom.torch._tensor.grad_mode import (

@@ -5,13 +5,14 @@ from builtins import bool as _bool, float as _float, int as _int
 from collections.abc import Sequence
 from jitloom._engine.errors import OutOfMemoryError as OutOfMemoryError
 from jitloom.torch import _C as _C, _dynamo as _dynamo, accelerator as accelerator, amp as amp, autograd as autograd
-from jitloom.torch import backends as backends, compiler as compiler, cuda as cuda, distributed as distributed
-from jitloom.torch import distributions as distributions, fft as fft, func as func, fx as fx, hub as hub, jit as jit
-from jitloom.torch import library as library, linalg as linalg, mps as mps, multiprocessing as multiprocessing, nn as nn
-from jitloom.torch import ops as ops, optim as optim, overrides as overrides, profiler as profiler, random as random
-from jitloom.torch import return_types as return_types, serialization as serialization, sparse as sparse
-from jitloom.torch import special as special, storage as storage, testing as testing, torch_version as torch_version
-from jitloom.torch import types as types, utils as utils, version as version, xpu as xpu
+from jitloom.torch import backends as backends, compiler as compiler, cpu as cpu, cuda as cuda
+from jitloom.torch import distributed as distributed, distributions as distributions, fft as fft, func as func
+from jitloom.torch import hub as hub, jit as jit, library as library, linalg as linalg, masked as masked, mps as mps
+from jitloom.torch import multiprocessing as multiprocessing, nn as nn, onnx as onnx, ops as ops, optim as optim
+from jitloom.torch import overrides as overrides, profiler as profiler, random as random, return_types as return_types
+from jitloom.torch import serialization as serialization, signal as signal, sparse as sparse, special as special
+from jitloom.torch import storage as storage, testing as testing, torch_version as torch_version, types as types
+from jitloom.torch import utils as utils, version as version, xpu as xpu
 from jitloom.torch._compat.compile import compile as compile
 from jitloom.torch._ops.complex_ops import is_conj as is_conj, is_neg as is_neg
 from jitloom.torch._ops.conversion import clone as clone, set_default_tensor_type as set_default_tensor_type
@@ -31,8 +32,12 @@ from jitloom.torch._ops.random import Generator as Generator, default_generator 
 from jitloom.torch._ops.random import initial_seed as initial_seed, manual_seed as manual_seed, normal as normal
 from jitloom.torch._ops.random import randint as randint, randint_like as randint_like, randperm as randperm
 from jitloom.torch._ops.random import seed as seed, set_rng_state as set_rng_state
-from jitloom.torch._ops.settings import _assert as _assert, _check as _check
+from jitloom.torch._ops.segments import segment_reduce as segment_reduce
+from jitloom.torch._ops.settings import _assert as _assert, _check as _check, _check_tensor_all as _check_tensor_all
+from jitloom.torch._ops.settings import _check_tensor_all_with as _check_tensor_all_with, _check_value as _check_value
+from jitloom.torch._ops.settings import _check_with as _check_with
 from jitloom.torch._ops.settings import are_deterministic_algorithms_enabled as are_deterministic_algorithms_enabled
+from jitloom.torch._ops.settings import get_deterministic_debug_mode as get_deterministic_debug_mode
 from jitloom.torch._ops.settings import get_float32_matmul_precision as get_float32_matmul_precision
 from jitloom.torch._ops.settings import get_num_interop_threads as get_num_interop_threads
 from jitloom.torch._ops.settings import get_num_threads as get_num_threads
@@ -43,22 +48,34 @@ from jitloom.torch._ops.settings import set_num_interop_threads as set_num_inter
 from jitloom.torch._ops.settings import set_num_threads as set_num_threads
 from jitloom.torch._ops.settings import use_deterministic_algorithms as use_deterministic_algorithms
 from jitloom.torch._ops.spectral import istft as istft, stft as stft
-from jitloom.torch._ops.top_level_forms import cholesky as cholesky, cholesky_inverse as cholesky_inverse
-from jitloom.torch._ops.top_level_forms import cholesky_solve as cholesky_solve, det as det, digamma as digamma
-from jitloom.torch._ops.top_level_forms import dropout as dropout, embedding as embedding, igamma as igamma
-from jitloom.torch._ops.top_level_forms import igammac as igammac, inverse as inverse, lgamma as lgamma
-from jitloom.torch._ops.top_level_forms import logdet as logdet, matrix_exp as matrix_exp, matrix_power as matrix_power
-from jitloom.torch._ops.top_level_forms import mvlgamma as mvlgamma, pinverse as pinverse, polygamma as polygamma
-from jitloom.torch._ops.top_level_forms import qr as qr, slogdet as slogdet, svd as svd, vander as vander
+from jitloom.torch._ops.top_level_forms import bartlett_window as bartlett_window, batch_norm as batch_norm
+from jitloom.torch._ops.top_level_forms import chain_matmul as chain_matmul, cholesky as cholesky
+from jitloom.torch._ops.top_level_forms import cholesky_inverse as cholesky_inverse, cholesky_solve as cholesky_solve
+from jitloom.torch._ops.top_level_forms import constant_pad_nd as constant_pad_nd, det as det, digamma as digamma
+from jitloom.torch._ops.top_level_forms import dropout as dropout, embedding as embedding, geqrf as geqrf
+from jitloom.torch._ops.top_level_forms import grid_sampler as grid_sampler, grid_sampler_2d as grid_sampler_2d
+from jitloom.torch._ops.top_level_forms import grid_sampler_3d as grid_sampler_3d, i0 as i0, igamma as igamma
+from jitloom.torch._ops.top_level_forms import igammac as igammac, inverse as inverse, kaiser_window as kaiser_window
+from jitloom.torch._ops.top_level_forms import lgamma as lgamma, logdet as logdet, lu as lu, lu_solve as lu_solve
+from jitloom.torch._ops.top_level_forms import lu_unpack as lu_unpack, matrix_exp as matrix_exp
+from jitloom.torch._ops.top_level_forms import matrix_power as matrix_power, mvlgamma as mvlgamma
+from jitloom.torch._ops.top_level_forms import native_batch_norm as native_batch_norm
+from jitloom.torch._ops.top_level_forms import native_group_norm as native_group_norm
+from jitloom.torch._ops.top_level_forms import native_layer_norm as native_layer_norm, orgqr as orgqr, ormqr as ormqr
+from jitloom.torch._ops.top_level_forms import pca_lowrank as pca_lowrank, pinverse as pinverse, polygamma as polygamma
+from jitloom.torch._ops.top_level_forms import qr as qr, slogdet as slogdet, svd as svd, svd_lowrank as svd_lowrank
+from jitloom.torch._ops.top_level_forms import triangular_solve as triangular_solve, vander as vander
 from jitloom.torch._tensor.devices import device as device, get_default_device as get_default_device
 from jitloom.torch._tensor.devices import set_default_device as set_default_device
 from jitloom.torch._tensor.dtypes import can_cast as can_cast, channels_last as channels_last
 from jitloom.torch._tensor.dtypes import channels_last_3d as channels_last_3d, contiguous_format as contiguous_format
 from jitloom.torch._tensor.dtypes import dtype as dtype, finfo as finfo, get_default_dtype as get_default_dtype
-from jitloom.torch._tensor.dtypes import iinfo as iinfo, layout as layout, memory_format as memory_format
-from jitloom.torch._tensor.dtypes import preserve_format as preserve_format, promote_types as promote_types
-from jitloom.torch._tensor.dtypes import set_default_dtype as set_default_dtype, sparse_coo as sparse_coo
-from jitloom.torch._tensor.dtypes import strided as strided
+from jitloom.torch._tensor.dtypes import iinfo as iinfo, layout as layout
+from jitloom.torch._tensor.dtypes import legacy_contiguous_format as legacy_contiguous_format
+from jitloom.torch._tensor.dtypes import memory_format as memory_format, preserve_format as preserve_format
+from jitloom.torch._tensor.dtypes import promote_types as promote_types, set_default_dtype as set_default_dtype
+from jitloom.torch._tensor.dtypes import sparse_bsc as sparse_bsc, sparse_bsr as sparse_bsr, sparse_coo as sparse_coo
+from jitloom.torch._tensor.dtypes import sparse_csc as sparse_csc, sparse_csr as sparse_csr, strided as strided
 from jitloom.torch._tensor.exchange import from_dlpack as from_dlpack, is_nonzero as is_nonzero
 from jitloom.torch._tensor.grad_mode import enable_grad as enable_grad, inference_mode as inference_mode
 from jitloom.torch._tensor.grad_mode import is_grad_enabled as is_grad_enabled
@@ -66,14 +83,17 @@ from jitloom.torch._tensor.grad_mode import is_inference_mode_enabled as is_infe
 from jitloom.torch._tensor.grad_mode import set_grad_enabled as set_grad_enabled
 from jitloom.torch._tensor.recording import Dims, Number, Operand
 from jitloom.torch._tensor.size import Size as Size
-from jitloom.torch._tensor.storages import as_strided as as_strided
+from jitloom.torch._tensor.storages import as_strided as as_strided, as_strided_scatter as as_strided_scatter
+from jitloom.torch._tensor.storages import empty_permuted as empty_permuted, empty_strided as empty_strided
+from jitloom.torch._tensor.storages import resize_as_ as resize_as_
 from jitloom.torch._tensor.tensor import Tensor as Tensor
 from jitloom.torch._tensor.views import adjoint as adjoint, broadcast_to as broadcast_to, chunk as chunk
 from jitloom.torch._tensor.views import diagonal as diagonal, flatten as flatten, movedim as movedim, narrow as narrow
 from jitloom.torch._tensor.views import permute as permute, ravel as ravel, reshape as reshape, select as select
 from jitloom.torch._tensor.views import split_with_sizes as split_with_sizes, squeeze as squeeze, swapaxes as swapaxes
 from jitloom.torch._tensor.views import transpose as transpose, t as t, tensor_split as tensor_split, unbind as unbind
-from jitloom.torch._tensor.views import unflatten as unflatten, unsqueeze as unsqueeze
+from jitloom.torch._tensor.views import unflatten as unflatten, unsafe_split as unsafe_split, unsqueeze as unsqueeze
+from jitloom.torch.accelerator import get_device_module as get_device_module
 from jitloom.torch.amp import GradScaler as GradScaler, autocast as autocast
 from jitloom.torch.amp import get_autocast_cpu_dtype as get_autocast_cpu_dtype, get_autocast_dtype as get_autocast_dtype
 from jitloom.torch.amp import get_autocast_gpu_dtype as get_autocast_gpu_dtype
@@ -183,6 +203,10 @@ def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: N
 addmv_ = addmv
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1, out: Any = None) -> Tensor: ...
 addr_ = addr
+def alias_copy(input: Tensor, *args: Any, **keywords: Any) -> Any: ...
+as_strided_copy = detach_copy = diagonal_copy = expand_copy = narrow_copy = permute_copy = select_copy = alias_copy
+split_copy = split_with_sizes_copy = squeeze_copy = t_copy = transpose_copy = unbind_copy = unfold_copy = alias_copy
+unsqueeze_copy = view_copy = alias_copy
 def all(input: Tensor, dim: Dims = None, keepdim: _bool = False, *, out: Any = None) -> Tensor: ...
 any = all
 def amax(input: Tensor, dim: Dims = None, keepdim: _bool = False, *, out: Any = None) -> Tensor: ...
@@ -190,8 +214,7 @@ amin = amax
 def aminmax(input: Tensor, *, dim: _int | None = None, keepdim: _bool = False, out: Any = None) -> Any: ...
 def angle(input: Tensor, *, out: Any = None) -> Tensor: ...
 def atan2(input: Tensor, other: Operand, *, out: Any = None) -> Tensor: ...
-arctan2 = arctan2_ = atan2_ = bitwise_left_shift = bitwise_left_shift_ = bitwise_right_shift = atan2
-bitwise_right_shift_ = copysign = copysign_ = eq = eq_ = fmax = fmax_ = fmin = fmin_ = ge = ge_ = greater = atan2
+arctan2 = arctan2_ = atan2_ = copysign = copysign_ = eq = eq_ = fmax = fmax_ = fmin = fmin_ = ge = ge_ = greater = atan2
 greater_ = greater_equal = greater_equal_ = gt = gt_ = heaviside = heaviside_ = hypot = hypot_ = le = le_ = less = atan2
 less_ = less_equal = less_equal_ = logaddexp = logaddexp2 = logaddexp2_ = logaddexp_ = logical_and = atan2
 logical_and_ = logical_or = logical_or_ = logical_xor = logical_xor_ = lt = lt_ = maximum = maximum_ = minimum = atan2
@@ -212,8 +235,11 @@ def bernoulli(input: Tensor, p: Any = None, *, generator: Generator | None = Non
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: _int = 0, *, out: Any = None) -> Tensor: ...
 def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None, *, out: Any = None) -> Tensor:
     """Sampled eagerly, on the host."""
-def bitwise_and(input: Tensor, other: Operand, *, out: Any = None) -> Tensor: ...
+def bitwise_and(input: Operand, other: Operand, *, out: Any = None) -> Tensor: ...
 bitwise_and_ = bitwise_or = bitwise_or_ = bitwise_xor = bitwise_xor_ = bitwise_and
+def bitwise_left_shift(input: Operand, other: Operand, *, out: Any = None) -> Tensor: ...
+bitwise_left_shift_ = bitwise_right_shift = bitwise_right_shift_ = mul = mul_ = multiply = bitwise_left_shift
+multiply_ = true_divide = true_divide_ = xlogy = xlogy_ = bitwise_left_shift
 def block_diag(*tensors: Tensor, out: Any = None) -> Tensor: ...
 def bmm(input: Tensor, mat2: Tensor, *, out: Any = None) -> Tensor: ...
 def broadcast_tensors(*tensors: Tensor, out: Any = None) -> tuple[Tensor, ...]: ...
@@ -223,6 +249,7 @@ def cat(tensors: Sequence[Tensor], dim: _int = 0, *, out: Any = None) -> Tensor:
 concat = concatenate = cat
 def cdist(x1: Tensor, x2: Tensor, p: _float = 2.0, compute_mode: str = '', *, out: Any = None) -> Tensor:
     """From the differences themselves, which are never stored, whatever `compute_mode` allows."""
+unsafe_chunk = chunk
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None, *, out: Any = None) -> Tensor: ...
 clamp_ = clip = clip_ = clamp
 def clamp_max(input: Tensor, max: Operand, *, out: Any = None) -> Tensor: ...
@@ -244,6 +271,8 @@ def cummax(input: Tensor, dim: _int, *, out: Any = None) -> Any: ...
 cummin = cummax
 def cumprod(input: Tensor, dim: _int, *, dtype: Any = None, out: Any = None) -> Tensor: ...
 cumprod_ = cumsum = cumsum_ = cumprod
+def cumulative_trapezoid(y: Tensor, x: Tensor | None = None, *, dx: _float | None = None, dim: _int = -1, out: Any = None) -> Tensor: ...
+trapezoid = trapz = cumulative_trapezoid
 def diag(input: Tensor, diagonal: _int = 0, *, out: Any = None) -> Tensor: ...
 def diag_embed(input: Tensor, offset: _int = 0, dim1: _int = -2, dim2: _int = -1, *, out: Any = None) -> Tensor: ...
 def diagflat(input: Tensor, offset: _int = 0, *, out: Any = None) -> Tensor: ...
@@ -253,7 +282,7 @@ def dist(input: Tensor, other: Tensor, p: _float = 2, *, out: Any = None) -> Ten
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None, out: Any = None) -> Tensor: ...
 div_ = divide = divide_ = div
 def dot(input: Tensor, tensor: Tensor, *, out: Any = None) -> Tensor: ...
-def dsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]: ...
+def dsplit(input: Tensor, indices_or_sections: Any = None, **named_cuts: Any) -> tuple[Tensor, ...]: ...
 hsplit = vsplit = dsplit
 def dstack(tensors: Sequence[Tensor], *, out: Any = None) -> Tensor: ...
 def einsum(equation: Any, *operands: Any, out: Any = None) -> Tensor: ...
@@ -261,6 +290,8 @@ def empty(*extents: Any, size: Any = None, dtype: Any = None, **options: Any) ->
 ones = zeros = empty
 def empty_like(input: Tensor, *, dtype: Any = None, **options: Any) -> Tensor: ...
 ones_like = zeros_like = empty_like
+def fill(input: Tensor, value: Operand, *, out: Any = None) -> Tensor: ...
+def fill_(input: Tensor, value: Operand, *, out: Any = None) -> Tensor: ...
 def flip(input: Tensor, *axes: Any, dims: Dims = None, out: Any = None) -> Tensor: ...
 def fliplr(input: Tensor, *, out: Any = None) -> Tensor: ...
 def flipud(input: Tensor, *, out: Any = None) -> Tensor: ...
@@ -269,15 +300,26 @@ def floor_divide(input: Operand, other: Operand, *, out: Any = None) -> Tensor: 
 floor_divide_ = floor_divide
 def fmod(input: Tensor, other: Operand, *, out: Any = None) -> Tensor: ...
 fmod_ = fmod
+def frexp(input: Tensor, *, out: Any = None) -> Any: ...
 def from_numpy(ndarray: NDArray[Any], *, out: Any = None) -> Tensor:
     """A tensor that shares the array's memory."""
 def frombuffer(buffer: Any, *, dtype: Any, count: _int = -1, offset: _int = 0, requires_grad: _bool = False, out: Any = None) -> Tensor: ...
 def gather(input: Tensor, dim: _int, index: Tensor, *, sparse_grad: _bool = False, out: Any = None) -> Tensor:
     """The gradient is dense, whatever `sparse_grad` allows."""
+def gcd(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: ...
+gcd_ = lcm = lcm_ = gcd
 def outer(input: Tensor, vec2: Tensor, *, out: Any = None) -> Tensor: ...
 ger = outer
 def get_rng_state(*, out: Any = None) -> Tensor: ...
+def gradient(input: Tensor, *, spacing: Any = None, dim: Dims = None, edge_order: _int = 1, out: Any = None) -> tuple[Tensor, ...]:
+    """Finite differences along each of `dim`. `spacing` has a gap or the coordinates for each."""
+def hash_tensor(input: Tensor, dim: Dims = None, *, keepdim: _bool = False, mode: _int = 0, out: Any = None) -> Tensor:
+    """The exclusive or of the elements' 64-bit forms. It is computed eagerly, on the host."""
 def histc(input: Tensor, bins: _int = 100, min: _float = 0, max: _float = 0, *, out: Any = None) -> Tensor: ...
+def histogram(input: Tensor, bins: Any = 100, *, range: Any = None, weight: Tensor | None = None, density: _bool = False, out: Any = None) -> Any:
+    """`bins` is a count of equal bins, or a vector of their edges."""
+def histogramdd(input: Tensor, bins: Any, range: Any = None, weight: Tensor | None = None, density: _bool = False, *, out: Any = None) -> Any:
+    """Of points along the last axis. The last bin of each axis includes its right edge."""
 def hstack(tensors: Sequence[Tensor], *, out: Any = None) -> Tensor: ...
 def imag(input: Tensor, *, out: Any = None) -> Tensor: ...
 def index_add(input: Tensor, dim: _int, index: Tensor, source: Tensor, *, alpha: Any = 1, out: Any = None) -> Tensor: ...
@@ -324,8 +366,6 @@ def mode(input: Tensor, dim: _int = -1, keepdim: _bool = False, *, out: Any = No
     """The least of the most frequent values, and its last index."""
 moveaxis = movedim
 def msort(input: Tensor, *, out: Any = None) -> Tensor: ...
-def mul(input: Operand, other: Operand, *, out: Any = None) -> Tensor: ...
-mul_ = multiply = multiply_ = true_divide = true_divide_ = xlogy = xlogy_ = mul
 def multinomial(input: Tensor, num_samples: _int, replacement: _bool = False, *, generator: Any = None, out: Any = None) -> Tensor:
     """The weights are checked eagerly."""
 def mv(input: Tensor, vec: Tensor, *, out: Any = None) -> Tensor: ...
@@ -336,6 +376,10 @@ def nanquantile(input: Tensor, q: Any, dim: _int | None = None, keepdim: _bool =
 quantile = nanquantile
 def nansum(input: Tensor, dim: Dims = None, keepdim: _bool = False, *, dtype: Any = None, out: Any = None) -> Tensor: ...
 nelement = numel
+def nextafter(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: ...
+nextafter_ = nextafter
+def nonzero_static(input: Tensor, *, size: _int, fill_value: _int = -1, out: Any = None) -> Tensor:
+    """The first `size` rows of `nonzero`, padded with `fill_value`. It does not flush."""
 def norm(input: Tensor, p: Any = 'fro', dim: Dims = None, keepdim: _bool = False, *, dtype: Any = None, out: Any = None) -> Tensor: ...
 def poisson(input: Tensor, generator: Generator | None = None, *, out: Any = None) -> Tensor:
     """Sampled eagerly, on the host."""
@@ -379,6 +423,7 @@ def slice_scatter(input: Tensor, src: Tensor, dim: _int = 0, start: Any = None, 
 def sort(input: Tensor, dim: _int = -1, descending: _bool = False, *, stable: _bool = False, out: Any = None) -> ValuesAndIndices:
     """Always stable."""
 def split(tensor: Tensor, split_size_or_sections: Any, dim: _int = 0) -> tuple[Tensor, ...]: ...
+unsafe_split_with_sizes = split_with_sizes
 def square(input: Tensor, *, out: Any = None) -> Tensor: ...
 square_ = square
 def stack(tensors: Sequence[Tensor], dim: _int = 0, *, out: Any = None) -> Tensor: ...
@@ -397,8 +442,6 @@ def tile(input: Tensor, *counts: Any, dims: Any = None, out: Any = None) -> Tens
 def topk(input: Tensor, k: _int, dim: _int = -1, largest: _bool = True, sorted: _bool = True, *, out: Any = None) -> ValuesAndIndices:
     """Always sorted."""
 def trace(input: Tensor, *, out: Any = None) -> Tensor: ...
-def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: _float | None = None, dim: _int = -1, out: Any = None) -> Tensor: ...
-trapz = trapezoid
 def tril(input: Tensor, diagonal: _int = 0, *, out: Any = None) -> Tensor: ...
 tril_ = tril
 def tril_indices(row: _int, col: _int, offset: _int = 0, *, dtype: Any = None, **options: Any) -> Tensor: ...
@@ -413,3 +456,4 @@ def vdot(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: ...
 def view_as_complex(input: Tensor, *, out: Any = None) -> Tensor: ...
 def view_as_real(input: Tensor, *, out: Any = None) -> Tensor: ...
 def where(condition: Tensor, input: Any = None, other: Any = None, *, out: Any = None) -> Any: ...
+def zero_(input: Tensor, *, out: Any = None) -> Tensor: ...

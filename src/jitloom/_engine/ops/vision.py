@@ -1,4 +1,4 @@
-"""Ops on images, boxes and point clouds: interpolation, grid sampling, NMS and distances.
+"""Ops on images and point clouds: interpolation, grid sampling and distances.
 
 A point cloud has shape [batch, points, coordinates].
 """
@@ -9,10 +9,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.algebra import floordiv, maximum, minimum, mod
@@ -27,6 +23,7 @@ from jitloom._engine.ir.elementwise import (
     MAXIMUM,
     MINIMUM,
     RINT,
+    SIN,
     as_node,
     constant,
     where,
@@ -131,6 +128,10 @@ def _filter_weights(old: int, new: int, ratio: Ratio, mode: str, align: str, dty
     distance = abs(offset) / (2 * max(span, count))
     if mode == "linear":
         weights = where(distance < 1, 1 - distance, 0)
+    elif mode == "lanczos":  # sinc(d) * sinc(d / 3)
+        angle = distance * math.pi
+        lobes = SIN(angle) * SIN(angle / 3) * 3 / (angle * angle)
+        weights = where(distance < 3, where(distance > 0, lobes, 1), 0)
     else:
         beyond = where(distance < 2, _far(distance, _FILTER_SLOPE), 0)
         weights = where(distance < 1, _near(distance, _FILTER_SLOPE), beyond)
@@ -183,6 +184,8 @@ def resize(
     like_pytorch: bool = False,
 ) -> Node:
     """The last axes resized to `shape`, by "nearest", "closest", "linear" or "cubic" interpolation.
+
+    With `antialias` there is also "lanczos".
 
     `align` says which points of the two grids coincide: the "corners" pixels' centres, the outer
     "edges", or the "starts". "nearest" takes the pixel at or before the point. `ratios` give the
@@ -306,23 +309,6 @@ def make_grid(images: Node, fill: Node, *, columns: int, padding: int) -> Node:
     number = floordiv(y, tall) * columns + floordiv(x, wide)
     at = (number, c, mod(y, tall) - padding, mod(x, wide) - padding)
     return reindex(images, space, at, fill=fill)
-
-
-def nms(boxes: NDArray[Any], scores: NDArray[Any], limit: float) -> NDArray[Any]:
-    """Best first, the boxes whose intersection over union with each better one kept is in `limit`.
-
-    A box is `[left, top, right, bottom]`.
-    """
-    starts, ends = boxes[:, :2], boxes[:, 2:]
-    areas = (ends - starts).prod(axis=1)
-    waiting, kept = np.argsort(-scores, kind="stable"), []
-    while waiting.size:
-        best, waiting = waiting[0], waiting[1:]
-        kept.append(best)
-        sides = np.minimum(ends[waiting], ends[best]) - np.maximum(starts[waiting], starts[best])
-        shared = sides.clip(min=0).prod(axis=1)
-        waiting = waiting[~(shared > limit * (areas[waiting] + areas[best] - shared))]
-    return np.array(kept, np.int64)
 
 
 _SHARPNESSES = (*(4.0**power for power in range(7, -2, -1)), 0.0)

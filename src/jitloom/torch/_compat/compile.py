@@ -232,6 +232,7 @@ class _PyTorch(FrontEnd):
         (dtypes.DEFAULT, "dtype"),
         (CONTEXT, "default_devices"),
         (CONTEXT, "autocast_regions"),
+        (CONTEXT, "saved_hooks"),
         (dispatch.STATE, "has_modes"),
         (dispatch.STATE, "disabled"),
     )

@@ -204,6 +204,8 @@ def construct_legacy(dtype: dtypes.dtype, *args: Any, device: Any = None) -> Ten
         if args[0].dtype is not dtype and dtype is not DEFAULT.dtype:
             raise TypeError(f"Expected a tensor of {dtype}, but got one of {args[0].dtype}.")
         return args[0][...]
+    if len(args) == 1 and hasattr(args[0], "untyped"):  # a storage
+        return empty(0, dtype=dtype, device=device).set_(args[0])
     if len(args) == 1 and not isinstance(args[0], Size | int | np.integer):
         if isinstance(args[0], float):
             raise TypeError("This constructor takes extents or a sequence. Use torch.tensor.")
@@ -240,7 +242,7 @@ def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: 
     return with_options(filled(spread_ints("full", [size]), value, target), **options)
 
 
-def _options_like(x: Tensor, dtype: Any, options: dict[str, Any]) -> dict[str, Any]:
+def options_like(x: Tensor, dtype: Any, options: dict[str, Any]) -> dict[str, Any]:
     device = options.get("device")
     return options | {"dtype": dtype or x.dtype, "device": x.device if device is None else device}
 
@@ -250,7 +252,7 @@ def shaped_like(x: Tensor, make: Callable[..., Tensor], dtype: Any, **options: A
     keeps_layout = options.get("memory_format") in (None, dtypes.preserve_format)
     if keeps_layout:
         options.pop("memory_format", None)
-    result = make(shape_of(x), **_options_like(x, dtype, options))
+    result = make(shape_of(x), **options_like(x, dtype, options))
     if keeps_layout:
         result._layout = None
         laid_out_like(result, x)
@@ -267,12 +269,12 @@ def full_like(input: Tensor, fill_value: Any, *, dtype: Any = None, **options: A
 def new_full(
     input: Tensor, size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: Any
 ) -> Tensor:
-    return full(size, fill_value, **_options_like(input, dtype, options))
+    return full(size, fill_value, **options_like(input, dtype, options))
 
 
 @method()
 def new_tensor(input: Tensor, data: Any, *, dtype: Any = None, **options: Any) -> Tensor:
-    return tensor(data, **_options_like(input, dtype, options))
+    return tensor(data, **options_like(input, dtype, options))
 
 
 def _register_constant(name: str, value: int) -> Callable[..., Tensor]:
@@ -286,7 +288,7 @@ def _register_constant(name: str, value: int) -> Callable[..., Tensor]:
         return shaped_like(input, make, dtype, **options)
 
     def new(input: Tensor, *extents: Any, dtype: Any = None, **options: Any) -> Tensor:
-        return make(*extents, **_options_like(input, dtype, options))
+        return make(*extents, **options_like(input, dtype, options))
 
     function(name=f"{name}_like")(like)
     method(name=f"new_{name}")(new)
@@ -383,7 +385,7 @@ _register_triangle_indices("tril_indices", np.tril_indices)
 _register_triangle_indices("triu_indices", np.triu_indices)
 
 
-def _window(
+def cosine_window(
     length: int, periodic: bool, *coefficients: float, dtype: Any = None, **options: Any
 ) -> Tensor:
     target = as_dtype(dtype or DEFAULT.dtype)
@@ -397,7 +399,7 @@ def _window(
 
 @function()
 def hann_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
-    return _window(window_length, periodic, 0.5, -0.5, **options)
+    return cosine_window(window_length, periodic, 0.5, -0.5, **options)
 
 
 @function()
@@ -408,9 +410,9 @@ def hamming_window(
     beta: float = 0.46,
     **options: Any,
 ) -> Tensor:
-    return _window(window_length, periodic, alpha, -beta, **options)
+    return cosine_window(window_length, periodic, alpha, -beta, **options)
 
 
 @function()
 def blackman_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
-    return _window(window_length, periodic, 0.42, -0.5, 0.08, **options)
+    return cosine_window(window_length, periodic, 0.42, -0.5, 0.08, **options)

@@ -12,12 +12,14 @@ from jitloom._engine.ops.checks import checked
 from jitloom._engine.ops.elementwise import BINARY, UNARY
 from jitloom._engine.tensor.base import TensorBase, apply
 from jitloom._engine.tensor.saved import saving
+from jitloom.torch import return_types
 from jitloom.torch._ops.autocast import CUDA_FP32
 from jitloom.torch._ops.creation import check_fits, filled
+from jitloom.torch._ops.queries import result_type
 from jitloom.torch._ops.registry import Options, dispatched, function, method, operation
 from jitloom.torch._tensor.dtypes import DEFAULT, finfo
 from jitloom.torch._tensor.memory_formats import is_reordered, laid_out_by
-from jitloom.torch._tensor.recording import Number, Op, Operand, laid_out_like, record
+from jitloom.torch._tensor.recording import Number, Op, Operand, laid_out_like, record, record_all
 from jitloom.torch._tensor.tensor import Tensor
 
 
@@ -124,7 +126,7 @@ def _bitwise(name: str) -> None:
             raise NotImplementedError(f"bitwise_{name} takes integers or booleans, not floats.")
         return pointwise(BINARY[name], input, other)
 
-    operation(name=f"bitwise_{name}", in_place=True)(bitwise)
+    operation(name=f"bitwise_{name}", in_place=True, takes_number=True)(bitwise)
 
 
 _binary(BINARY["mul"], "mul multiply", takes_number=True)
@@ -136,8 +138,8 @@ _binary(BINARY["lt"], "lt less")
 _binary(BINARY["le"], "le less_equal")
 _binary(BINARY["lt"], "gt greater", swapped=True)
 _binary(BINARY["le"], "ge greater_equal", swapped=True)
-_binary(BINARY["shl"], "bitwise_left_shift")
-_binary(BINARY["shr"], "bitwise_right_shift")
+_binary(BINARY["shl"], "bitwise_left_shift", takes_number=True)
+_binary(BINARY["shr"], "bitwise_right_shift", takes_number=True)
 _binary(elementwise.heaviside, "heaviside")
 for _name in ("and", "or", "xor"):
     _bitwise(_name)
@@ -158,6 +160,35 @@ def ldexp(input: Tensor, other: Operand) -> Tensor:
         result._layout = None  # PyTorch multiplies by `2.0**other`, which is row-major
         return laid_out_by(result, input, other.contiguous())
     return result
+
+
+def _divisibility(op: Op) -> None:
+    def of_integers(input: Tensor, other: Tensor) -> Tensor:
+        if not result_type(input, other)._engine.is_integer:
+            raise NotImplementedError(f"{op.name} takes integers, not {result_type(input, other)}.")
+        return pointwise(op, input, other)
+
+    operation(name=op.name, in_place=True)(of_integers)
+
+
+_divisibility(elementwise.gcd)
+_divisibility(elementwise.lcm)
+
+
+@operation(in_place=True)
+def nextafter(input: Tensor, other: Tensor) -> Tensor:
+    if not (_is_float(input) or _is_float(other)):
+        raise NotImplementedError(f"nextafter takes floats, but got {input.dtype}.")
+    return pointwise(elementwise.nextafter, input, other)
+
+
+@operation(exact_out=True)
+def frexp(input: Tensor) -> Any:
+    if not _is_float(input):
+        raise DTypeError(f"frexp takes floats, but got {input.dtype}.")
+    return return_types.frexp(
+        [laid_out_like(x, input) for x in record_all(elementwise.frexp, input)]
+    )
 
 
 def _scaled_sum(input: Tensor, other: Operand, alpha: Number) -> Tensor:

@@ -171,6 +171,8 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 @operation()
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     axis = specs.existing_axis("narrow", shape_of(input), dim)
+    if isinstance(start, Tensor) and (start.ndim or not start._stored.type.dtype.is_integer):
+        raise ShapeError(f"narrow takes one integer as its start, not {start._stored.type}.")
     first, count = ints("narrow", (start, length))
     extent = shape_of(input)[axis]
     if not -extent <= first <= extent:
@@ -191,7 +193,7 @@ def _all_viewed(x: Tensor, chosen: Sequence[ViewSpec]) -> tuple[Tensor, ...]:
     return tuple([make_view(x, spec) for spec in chosen])
 
 
-@operation()
+@operation("unsafe_split_with_sizes")
 def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, ints("split", split_sizes), dim)
 
@@ -211,6 +213,11 @@ function()(named("split", _split))
 
 
 @operation()
+def unsafe_split(input: Tensor, split_size: int, dim: int = 0) -> tuple[Tensor, ...]:
+    return split(input, split_size, dim)
+
+
+@operation("unsafe_chunk")
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     axis = specs.existing_axis("chunk", shape_of(input), dim)
     if chunks < 1:
@@ -219,9 +226,20 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, -(-extent // chunks) if extent else [0] * chunks, axis)
 
 
+def _cuts(who: str, positional: Any, named_cuts: dict[str, Any]) -> Any:
+    """Each of PyTorch's overloads has a keyword of its own for the argument."""
+    given = [each for each in (positional, *named_cuts.values()) if each is not None]
+    if len(given) != 1 or named_cuts.keys() - {"indices", "sections", "tensor_indices_or_sections"}:
+        raise TypeError(f"{who} takes either indices or sections, but got {[*named_cuts]}.")
+    return given[0]
+
+
 @operation()
-def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    axis, cuts = specs.existing_axis("tensor_split", shape_of(input), dim), indices_or_sections
+def tensor_split(
+    input: Tensor, indices_or_sections: Any = None, dim: int = 0, **named_cuts: Any
+) -> tuple[Tensor, ...]:
+    axis = specs.existing_axis("tensor_split", shape_of(input), dim)
+    cuts = _cuts("tensor_split", indices_or_sections, named_cuts)
     extent = shape_of(input)[axis]
     cuts = cuts.tolist() if isinstance(cuts, Tensor) else cuts
     if isinstance(cuts, tuple | list):
@@ -235,7 +253,10 @@ def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple
 
 
 def _even_split(name: str, axis: int) -> None:
-    def cut(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+    def cut(
+        input: Tensor, indices_or_sections: Any = None, **named_cuts: Any
+    ) -> tuple[Tensor, ...]:
+        indices_or_sections = _cuts(name, indices_or_sections, named_cuts)
         dim = 0 if name == "hsplit" and input.ndim == 1 else axis
         if isinstance(indices_or_sections, int) and input.size(dim) % (indices_or_sections or 1):
             raise ShapeError(f"{name} cannot cut {input.size(dim)} into {indices_or_sections}.")
@@ -271,5 +292,5 @@ def _changing_shape(plain: Any) -> None:
     method()(named(f"{plain.__name__}_", change))
 
 
-for _plain in (squeeze, unsqueeze, transpose, t):
+for _plain in (squeeze, unsqueeze, transpose, swapaxes, t):
     _changing_shape(_plain)

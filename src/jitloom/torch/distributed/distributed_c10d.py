@@ -49,6 +49,10 @@ class ProcessGroup:
 
 class group:  # noqa: N801
     WORLD: ProcessGroup | None = None
+    NON_GROUP_MEMBER = -100
+
+
+GroupMember = group
 
 
 def _resolve_group(given: ProcessGroup | None = None) -> ProcessGroup:
@@ -127,6 +131,10 @@ def is_mpi_available() -> bool:
 
 def is_nccl_available() -> bool:
     return gpu_count() > 0
+
+
+def is_torchelastic_launched() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def get_backend(group: ProcessGroup | None = None) -> str:

@@ -24,6 +24,7 @@ def export(fn: _T) -> _T:
 
 
 _overload = _overload_method = unused = interface = script_if_tracing = script_method = export
+_script_if_tracing = export
 
 
 def script(obj: _T) -> _T:

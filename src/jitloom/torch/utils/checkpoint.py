@@ -17,12 +17,14 @@ from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.saved import modified_in_place
 from jitloom._engine.tensor.tape import GradNode, Leaf, Tracked, ancestry, output_nodes
 from jitloom.torch._compat.absent import publish_module
+from jitloom.torch._ops.random import get_rng_state, set_rng_state
 from jitloom.torch._tensor.batching import is_batching
 from jitloom.torch._tensor.grad_mode import Mode
 from jitloom.torch._tensor.recording import record
 from jitloom.torch._tensor.subclasses import in_class_of
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd._backward import run
+from jitloom.torch.utils._pytree import tree_leaves
 
 Context: TypeAlias = contextlib.AbstractContextManager[Any]
 
@@ -68,8 +70,14 @@ class _Recomputation:
         self.parents: list[GradNode] = []
 
     def forward(self) -> Any:
-        start = next_serial()
-        result = self.function(*self.args)
+        start, hooks = next_serial(), CONTEXT.saved_hooks
+        try:
+            if hooks:
+                CONTEXT.saved_hooks = ()  # nothing that this run saves is kept
+            result = self.function(*self.args)
+        finally:
+            if hooks:
+                CONTEXT.saved_hooks = hooks
         outputs = _tracked_in(result)
         nodes = [x._grad_node() for x in outputs]
         inner = [each for each in ancestry(nodes, start) if each.serial > start]
@@ -149,6 +157,17 @@ def checkpoint_sequential(functions: Any, segments: int, input: Any, **options: 
     for n in range(segments - 1):
         input = checkpoint(partial(in_turn, functions[n * size :][:size]), input, **options)
     return in_turn(functions[(segments - 1) * size :], input)
+
+
+def get_device_states(*args: Any) -> tuple[list[int], list[Tensor]]:
+    """The GPUs that hold any of these tensors, and the state of each one's generator."""
+    found = {x.device.index or 0 for x in tree_leaves(args) if isinstance(x, Tensor) and x.is_cuda}
+    return list(found), [get_rng_state() for _ in found]
+
+
+def set_device_states(devices: Any, states: Any, *, device_type: str | None = None) -> None:
+    for _, state in zip(devices, states, strict=True):
+        set_rng_state(state)
 
 
 publish_module(globals())

@@ -6,6 +6,7 @@ from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.nn.modules import _reshaping, batchnorm, loss
 from jitloom.torch.nn.modules._reshaping import *
 from jitloom.torch.nn.modules.activation import *
+from jitloom.torch.nn.modules.adaptive import *
 from jitloom.torch.nn.modules.batchnorm import *
 from jitloom.torch.nn.modules.container import *
 from jitloom.torch.nn.modules.conv import *
@@ -24,7 +25,12 @@ _packages.export_all(globals())
 _packages.alias_submodules(
     __name__, batchnorm, instancenorm="InstanceNorm1d InstanceNorm2d InstanceNorm3d _InstanceNorm"
 )
-_packages.alias_submodules(__name__, loss, distance="CosineSimilarity PairwiseDistance")
+_packages.alias_submodules(
+    __name__,
+    loss,
+    distance="CosineSimilarity PairwiseDistance",
+    linear_cross_entropy_options="LinearCrossEntropyOptions",
+)
 _packages.alias_submodules(
     __name__,
     _reshaping,

@@ -114,7 +114,8 @@ class Sequential(_ModuleSequence):
 class ModuleList(_ModuleSequence):
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         super().__init__()
-        self.extend(() if modules is None else modules)
+        if modules is not None:
+            self.extend(modules)
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
@@ -138,10 +139,16 @@ class ModuleList(_ModuleSequence):
 
 
 class _DictModule(Module):
-    """The methods of a dict, given its items by key."""
+    """The methods of a dict, given its items by key.
+
+    Subclasses translate keys in the public methods, so these go by `_stored_keys` alone.
+    """
+
+    def _stored_keys(self) -> KeysView[str]:
+        raise NotImplementedError
 
     def keys(self) -> KeysView[str]:
-        raise NotImplementedError
+        return self._stored_keys()
 
     def __getitem__(self, key: str) -> Any:
         raise NotImplementedError
@@ -150,24 +157,18 @@ class _DictModule(Module):
         raise NotImplementedError
 
     def __len__(self) -> int:
-        return len(self.keys())
+        return len(self._stored_keys())
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
+        return iter(self._stored_keys())
 
     def __contains__(self, key: object) -> bool:
-        return key in self.keys()
+        return key in self._stored_keys()
 
     def __delitem__(self, key: str) -> None:
-        if key not in self:
+        if key not in self._stored_keys():
             raise KeyError(key)
         delattr(self, key)
-
-    def items(self) -> Any:
-        return {key: self[key] for key in self}.items()
-
-    def values(self) -> Any:
-        return {key: self[key] for key in self}.values()
 
     def pop(self, key: str) -> Any:
         found = self[key]
@@ -186,10 +187,17 @@ class _DictModule(Module):
 class ModuleDict(_DictModule):
     def __init__(self, modules: Any = None) -> None:
         super().__init__()
-        self.update(() if modules is None else modules)
+        if modules is not None:
+            self.update(modules)
 
-    def keys(self) -> KeysView[str]:
+    def _stored_keys(self) -> KeysView[str]:
         return self._modules.keys()
+
+    def items(self) -> Any:
+        return self._modules.items()
+
+    def values(self) -> Any:
+        return self._modules.values()
 
     def __getitem__(self, key: str) -> Any:
         return self._modules[key]
@@ -216,7 +224,8 @@ class ParameterList(Module):
     def __init__(self, values: Iterable[Any] | None = None) -> None:
         super().__init__()
         self._size = 0
-        self.extend(() if values is None else values)
+        if values is not None:
+            self.extend(values)
 
     def __len__(self) -> int:
         return self._size
@@ -257,10 +266,17 @@ class ParameterDict(_DictModule):
     def __init__(self, parameters: Any = None) -> None:
         super().__init__()
         self._keys: dict[str, None] = {}
-        self.update(() if parameters is None else parameters)
+        if parameters is not None:
+            self.update(parameters)
 
-    def keys(self) -> KeysView[str]:
+    def _stored_keys(self) -> KeysView[str]:
         return self._keys.keys()
+
+    def items(self) -> Any:
+        return {key: self[key] for key in self}.items()
+
+    def values(self) -> Any:
+        return {key: self[key] for key in self}.values()
 
     def __getitem__(self, key: str) -> Any:
         return getattr(self, key)
