@@ -97,5 +97,5 @@ def test_the_table_of_libraries_lists_only_those_tested_at_their_pinned_versions
     rows = re.findall(r"(?m)^\| ([\w-]+) \| (\d\S*) \|", (ROOT / "docs/libraries.md").read_text())
     assert rows
     for name, version in rows:
-        assert f"{name}=={version}" in pins
+        assert f"{name.replace('_', '-')}=={version}" in pins
         assert name.replace("-", "_").lower() in imported
