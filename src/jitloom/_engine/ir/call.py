@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, Literal, TypeAlias
+from weakref import WeakValueDictionary
 
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.counters import COUNTERS
@@ -34,10 +37,23 @@ def restore_shape(erased: ErasedType, extents: Iterator[int]) -> ArrayType | Non
     return ArrayType(islice(extents, erased[0]), erased[1], erased[2])
 
 
+@dataclass(frozen=True, eq=False)
+class CallStructure:
+    """A call without its sizes. Equal ones are one object, so they hash by identity."""
+
+    op: Composite[..., Any]
+    attributes: Attributes
+    operands: tuple[ErasedType, ...]
+    used: tuple[int, ...]
+
+
+_STRUCTURES: WeakValueDictionary[object, CallStructure] = WeakValueDictionary()
+
+
 class _Signature:
     """The shape-erased summary of a trace, which holds for every call that it covers."""
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, erased: tuple[Any, Any, Any], body: Body) -> None:
         types = [None if output is None else output.type for output in body.outputs]
         positions = {
             n: n.primitive.position for n in body.nodes if isinstance(n.primitive, Parameter)
@@ -46,9 +62,14 @@ class _Signature:
         self.extents = compile_sizes([extent for type in types if type for extent in type.extents])
         self.returns_tuple = body.returns_tuple
         self.used = tuple(sorted(positions.values()))
-        self.forwarded = None
+        fields = *erased, self.used
+        self.structure = _STRUCTURES.setdefault(fields, CallStructure(*fields))
+        self.forwarded = self.partly_forwarded = None
+        sources = tuple([positions.get(o) if o is not None else None for o in body.outputs])
         if all(output is None or output in positions for output in body.outputs):
-            self.forwarded = tuple(None if o is None else positions[o] for o in body.outputs)
+            self.forwarded = sources
+        elif any(each is not None for each in sources):
+            self.partly_forwarded = sources
         self.kind = _kind(body.nodes)
         self.is_linear = _is_linear(body.nodes)
         self.start = start_in(body)
@@ -73,6 +94,7 @@ class Call:
         "op",
         "operands",
         "outputs",
+        "partly_forwarded",
         "returns_tuple",
         "sizes",
         "start",
@@ -94,7 +116,8 @@ class Call:
             return op.trace(tuple([restore_shape(each, remaining) for each in types]), symbolic)
 
         vector = sizes + [n for type in operands if type for n in type.shape]
-        signature, symbols = _SIGNATURES.lookup((op, erased, types), vector, trace, _Signature)
+        key = op, erased, types
+        signature, symbols = _SIGNATURES.lookup(key, vector, trace, partial(_Signature, key))
         extents = iter(signature.extents(symbols))
 
         self.op = op
@@ -109,6 +132,8 @@ class Call:
         self.uses_all = len(self.used) == len(operands)
         self.forwarded = signature.forwarded
         """If each output is just an operand or None, which one; then nothing needs recording."""
+        self.partly_forwarded = signature.partly_forwarded
+        """If only some outputs are just an operand: which one, and None for the other outputs."""
         self.kind = signature.kind
         self.is_linear = signature.is_linear
         """Whether its gradient reads none of its float arrays, nor its outputs."""
@@ -119,7 +144,7 @@ class Call:
         """Its nodes, with the output last, if they only cast and move elements."""
         self.symbols = symbols
         """The values of the symbols in `checks` and `moves`."""
-        self.structure: CallStructure = op, erased, types, self.used
+        self.structure = signature.structure
         unread = [type for n, type in enumerate(operands) if type and n not in self.used]
         self.sizes = sizes + [n for type in unread for n in type.shape]
         """This call's share of a plan's side vector."""
@@ -137,10 +162,6 @@ class Call:
             self.backward[wanted, seeded] = call
         return call
 
-
-CallStructure: TypeAlias = tuple[
-    Composite[..., Any], Attributes, tuple[ErasedType, ...], tuple[int, ...]
-]
 
 _SIGNATURES: SizeCache[_Signature] = SizeCache(capacity=8192)
 CALLS: BoundedCache[tuple[Any, ...], Call] = BoundedCache(capacity=32768)

@@ -181,16 +181,21 @@ MAX_RETRACES = 4
 class _Variants(Generic[Result]):
     """Everything built for one structure, and what its side vectors have had in common."""
 
-    def __init__(self, first: Sequence[int]) -> None:
+    def __init__(self, vectors: Sequence[Sequence[int]]) -> None:
+        columns = list(zip(*vectors, strict=True))
         self.variants: list[tuple[Callable[[Sequence[int]], bool], Result]] = []
-        self.fixed: list[int | None] = list(first)
-        self.leaders = _leaders(first)
+        self.fixed = [each[0] if len(set(each)) == 1 else None for each in columns]
+        self.leaders = _leaders(columns)
         """For each slot, the first slot that has always agreed with it."""
 
 
 def _leaders(labels: Iterable[Hashable]) -> list[int]:
     first: dict[Hashable, int] = {}
     return [first.setdefault(label, slot) for slot, label in enumerate(labels)]
+
+
+def _signs(vector: Sequence[int]) -> tuple[int, ...]:
+    return tuple([n if -2 < n < 2 else 2 if n > 0 else -2 for n in vector])
 
 
 class SizeCache(Generic[Result]):
@@ -208,15 +213,19 @@ class SizeCache(Generic[Result]):
         vector: Sequence[int],
         trace: Callable[[list[int]], Traced],
         finish: Callable[[Traced], Result],
+        upcoming: Callable[[], Iterable[Sequence[int]]] = tuple,
     ) -> tuple[Result, list[int]]:
         """The result for `vector`, and the values of its symbols.
 
         On a miss, `trace` gets the vector with symbols in it, and `finish` gets what it returned.
         Signs and the values 0 and 1 count as structure, so that every symbol is at least 2.
+        Where the `upcoming` vectors differ from the first one, that has symbols already.
         """
-        key = structure, tuple([n if -2 < n < 2 else 2 if n > 0 else -2 for n in vector])
+        key = structure, _signs(vector)
         sizes = list(map(abs, vector))
-        entry = self._by_structure.get(key) or _Variants(sizes)
+        if (entry := self._by_structure.get(key)) is None:
+            alike = [list(map(abs, each)) for each in upcoming() if _signs(each) == key[1]]
+            entry = _Variants([sizes, *alike])
         for matches, result in entry.variants:
             if matches(sizes):
                 return result, sizes

@@ -166,9 +166,16 @@ class Executable:
     """Where executables share `plans`: equal for those whose graphs differ only in sizes."""
 
     def plan(
-        self, sizes: Sequence[int], orders: tuple[Order, ...], donated: tuple[int, ...]
+        self,
+        sizes: Sequence[int],
+        orders: tuple[Order, ...],
+        donated: tuple[int, ...],
+        upcoming: Callable[[], Iterable[Sequence[int]]] = tuple,
     ) -> BoundPlan:
-        """`orders` has each input's layout. Outputs may overwrite the `donated` inputs."""
+        """`orders` has each input's layout. Outputs may overwrite the `donated` inputs.
+
+        A first plan also suits the `upcoming` sizes.
+        """
         key = self.structure, self.device, SETTINGS.plan_key, orders, donated
         with young_collections_only():
             plan, symbols = self.plans.lookup(
@@ -176,6 +183,7 @@ class Executable:
                 sizes,
                 lambda sizes: self.graph_at(sizes).expand(orders, donated),
                 self._compile,
+                upcoming,
             )
         return BoundPlan(self.device, plan, symbols)
 

@@ -278,7 +278,7 @@ class _Topology:
                 continue
             attributes, operands = call.attributes, list(call.operands)
             if call.sizes and not is_exact:
-                attributes = call.op.with_sizes(call.structure[1], sizes)
+                attributes = call.op.with_sizes(call.structure.attributes, sizes)
                 for position, is_read in enumerate(call.uses):
                     if not is_read:
                         operands[position] = restore_shape(erase_shape(operands[position]), sizes)

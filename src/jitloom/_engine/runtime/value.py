@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
 from operator import attrgetter
@@ -35,6 +35,11 @@ class TupleItem:
     """In place of a call: one output of the multi-output call that is this value's argument."""
 
     position: int
+    structure: TupleItem = field(init=False, repr=False)
+    """Itself, since it has no sizes to erase."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "structure", self)
 
 
 tuple_item = cache(TupleItem)
