@@ -197,6 +197,22 @@ COMPLEX = rows("""
     z.exp(), z.log(), z.sqrt(), z.sin(), z.cos(), z ** 2, z ** 0.5, z.reciprocal(), z.square()
     torch.tensor([1e-10j]).sin() * 1e10, z ** -2, z ** q, 2 ** z, z.mul(other=q), z.norm(2, dtype=torch.cdouble).float()
     [torch.tensor([0j]) ** power for power in (1.5, 0j)], (torch.tensor([0j]) ** -1).isinf(), (z.detach() / 0).real
+    z.tan(), z.sinh(), z.cosh(), z.tanh(), z.asin(), z.acos(), z.atan(), z.asinh(), z.acosh(), z.atanh()
+    z.exp2(), z.expm1(), z.log2(), z.log10(), z.log1p(), z.rsqrt(), z.sigmoid(), z.sinc(), z.logaddexp(q * 4)
+    (z * 1e-9).expm1() * 1e9, (z * 1e-9).log1p() * 1e9, (z * 1e-9).atanh() * 1e9, (z * 1e-9).asin() * 1e9
+    (z + 200).tanh(), (z - 60).sigmoid(), (z.detach() * 1e25).asinh(), torch.tensor([200 + 0j]).exp().imag
+    torch.autograd.grad((z.asin() * z.tanh() + z.atanh() * z.log1p()).abs().sum(), z, create_graph=True)
+    z.prod(), (z * m).prod(0, True), z[:0].prod(0), x.detach().prod(1, dtype=torch.cfloat), (z * m).cumprod(1), q[0].cumprod(0)
+    z.logsumexp(1), (z + 200).logsumexp((0, 1), True), (z + 3j * x).flatten().logcumsumexp(0)
+    z.var(), z.std(1, correction=0), *torch.var_mean(z, 0), *torch.std_mean(z), z.renorm(2, 0, 2.5), z.sum_to_size(4)
+    z.addcmul(z, q, value=2j), z.addcdiv(x, q), z.lerp(z * 1j, 0.7), z.lerp(q, z), torch.rsub(z, 1j, alpha=2)
+    z.kron(q), torch.tensordot(z, b=z, dims=([1], [1])), z.cross(z * z, 0), torch.trapezoid(z, q), torch.einsum(z, [0, 1], q, [1])
+    z.index_add(0, k, z.detach(), alpha=1j), z.index_copy(1, k[:2], z[:, 2:]), z.index_fill(0, k, 2j), z.index_put([k], q, True)
+    z.scatter_add(0, i, z), z.scatter(0, i, 1j), z.put(k, q[:3], True), z.masked_scatter(m, z), z.take_along_dim(i, 0)
+    z.fliplr(), z.rot90(), torch.hstack([z, x]), torch.block_diag(z, x), q.diagflat(), torch.cartesian_prod(q, q)
+    (z * m).logical_not(), (z * m).logical_xor(x), (z * m).all(1), (z * m).any(), (z * m).nonzero(), z.detach().nan_to_num()
+    torch.conv1d(z, z.view(2, 3, 2), q[:2], padding=1), torch.conv_transpose1d(z, z.view(3, 2, 2), stride=2)
+    torch.nn.functional.silu(z.detach()), torch.nn.functional.l1_loss(z, x), torch.rms_norm(z, [4], q), torch.nn.functional.unfold(z[None], 2)
     z.sum(), z.mean(0), z.cumsum(1), z @ q, z.mH, torch.vdot(q, q), torch.einsum('ij,j->i', z, q)
     z[1], z[:, None, 1:], z[k], z[m], z.T.reshape(-1), z.flip(0), q.repeat(2), q.expand(2, 4)
     torch.cat([z, x]), torch.stack([q, q], 1), torch.where(m, z, 1), z.masked_fill(m, 1j)
@@ -235,7 +251,7 @@ ERRORS = rows("""
     torch.trapezoid(x, v, dx=2); torch.trapezoid(x, v[:2]); x.index_add(0, m[:, 0], y); x.scatter(0, i, y, value=2)
     x.detach().random_(0); x.detach().exponential_(-1); x.detach().cauchy_(0, 0); n.exponential_(); torch.addmm(c, x, w, beta=0)
     torch.combinations(x); torch.cartesian_prod(x); torch.hann_window(4, dtype=torch.long); torch.repeat_interleave(i)
-    x.isclose(y, -1); x.rot90(1, (1, 1)); z < z; x.imag; z.sum().backward()
+    x.isclose(y, -1); x.rot90(1, (1, 1)); z < z; x.index_add(0, k, z); z.index_copy(0, k, x); torch.conv1d(z, c); x.imag; z.sum().backward()
 """)
 
 
@@ -256,6 +272,7 @@ def test_result_and_gradients(row):
     torch.stack([ties.scatter_reduce(0, i, ties, 'amax'), x.scatter_reduce(0, i, y, 'mean', include_self=False)])
     torch.cat([x.quantile(0.3, 1), x.median(1).values, x.cov().flatten(), torch.trapezoid(x, v), x.renorm(2, 0, 1)[0]])
     (z * q / z.exp()).sqrt().log()
+    z.asin() + z.tanh().cumprod(0)
     """),
 )
 def test_compiled(row, device):
@@ -266,6 +283,24 @@ def test_compiled(row, device):
 @pytest.mark.parametrize("row", ERRORS)
 def test_type_of_error(row):
     agree(snippet(row), raises=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["sqrt", "log1p", "asin", "acos", "atan", "asinh", "acosh", "atanh"]
+)
+def test_the_sign_of_a_zero_chooses_the_side_of_a_branch_cut(name, on_reference):
+    points = [complex(a, zero) for a in (-3, -0.5, 0.5, 3) for zero in (0.0, -0.0)]
+    points += [complex(each.imag, each.real) for each in points]
+    agree(lambda torch: getattr(torch, name)(torch.tensor(points)))
+
+
+def test_autocast_leaves_complex_products_alone(on_reference):
+    def products(torch):
+        z = torch.tensor(INPUTS["z"])
+        with torch.autocast("cpu"):
+            return torch.einsum("ij,kj", z, z), torch.tensordot(z, z.T, 1), torch.conv1d(z, z[None])
+
+    agree(products)
 
 
 def test_a_missing_name_says_that_it_is_missing():

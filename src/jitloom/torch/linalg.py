@@ -32,7 +32,7 @@ from jitloom.torch._ops.autocast import (
 from jitloom.torch._ops.creation import arange, eye
 from jitloom.torch._ops.host_ops import call_host_op
 from jitloom.torch._ops.manipulation import cat
-from jitloom.torch._ops.registry import public
+from jitloom.torch._ops.registry import dispatched, public
 from jitloom.torch._tensor.dtypes import NAMED, finfo
 from jitloom.torch._tensor.memory_formats import column_major
 from jitloom.torch._tensor.recording import Dims, axis_in, ints, record, record_complex, tensors_in
@@ -240,8 +240,8 @@ def lu_factor_ex(A: Tensor, *, pivot: bool = True, check_errors: bool = False) -
     info, count = _first_zero_pivot(upper), pivots.shape[-1]
     if check_errors and info.any():
         raise LinAlgError(f"lu_factor of shape {list(A.shape)} failed: a pivot is zero.")
-    packed = cat([lower.tril(-1), A.new_zeros(*A.shape[:-1], A.shape[-1] - count)], -1)
-    packed = packed + cat([upper, A.new_zeros(A[..., count:, :].shape)], -2)
+    packed = dispatched(cat)([lower.tril(-1), A.new_zeros(*A.shape[:-1], A.shape[-1] - count)], -1)
+    packed = packed + dispatched(cat)([upper, A.new_zeros(A[..., count:, :].shape)], -2)
     return return_types.linalg_lu_factor_ex(column_major(packed), pivots, info)
 
 

@@ -35,7 +35,7 @@ def _filled(x: Tensor, mask: Tensor | None, identity: float) -> Tensor:
     """An infinite `identity` stands for the least or the greatest integer too."""
     if mask is None:
         return x
-    if math.isinf(identity) and not x.is_floating_point():
+    if math.isinf(identity) and not (x.is_floating_point() or x.is_complex()):
         identity = torch.iinfo(x.dtype).max if identity > 0 else torch.iinfo(x.dtype).min
     return x.masked_fill(~_input_mask(x, mask=mask), identity)
 

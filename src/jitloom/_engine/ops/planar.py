@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from jitloom._engine.ir.composite import Composite
@@ -11,7 +12,7 @@ from jitloom._engine.ir.node import Node, Operand
 from jitloom._engine.ops import complex_numbers
 from jitloom._engine.ops.products import matmul
 from jitloom._engine.ops.shapes import swap_axes
-from jitloom._engine.purity import opaque
+from jitloom._engine.purity import intrinsic, opaque
 
 
 @opaque
@@ -85,3 +86,15 @@ def _on_parts(operation: Callable[[Planar, Planar], Planar], name: str) -> Compo
 add, subtract = _on_parts(Planar.__add__, "add"), _on_parts(Planar.__sub__, "sub")
 multiply, divide = _on_parts(Planar.__mul__, "mul"), _on_parts(Planar.__truediv__, "div")
 matrix_product = _on_parts(Planar.__matmul__, "matmul")
+
+
+@cache
+@intrinsic
+def layer_on_parts(op: Composite[..., Node]) -> Composite[..., Any]:
+    """For `op(x, weight, bias)`, a product plus a bias: the same on each one's two parts."""
+
+    def body(a: Node, b: Node, c: Node, d: Node, *bias: Node | None, **attributes: Any) -> Any:
+        real = op(a, c, bias[0], **attributes) - op(b, d, None, **attributes)
+        return real, op(a, d, bias[1], **attributes) + op(b, c, None, **attributes)
+
+    return Composite(body, tuple(op.sizes), op.name)

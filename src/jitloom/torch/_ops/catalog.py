@@ -4,6 +4,7 @@
 from jitloom.torch import autograd
 from jitloom.torch._ops import (
     complex_ops,
+    complex_rules,
     conversion,
     creation,
     indexing,

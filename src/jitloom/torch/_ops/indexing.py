@@ -351,7 +351,7 @@ def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
 
 @rounded_once
 def _add_scaled_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) -> Tensor:
-    scaled = source * (alpha if source.is_floating_point() else int(alpha))
+    scaled = source * (alpha if source._stored.type.dtype.is_float else int(alpha))
     return _update_slices("index_add", x, dim, index, scaled.to(source.dtype), "add")
 
 
@@ -452,7 +452,7 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
     return found
 
 
-@operation()
+@operation(linear=True)
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
         return index_select(input.flatten(), 0, indices.flatten())

@@ -13,7 +13,7 @@ from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.ir.elementwise import broadcast_shapes as common_shape
 from jitloom._engine.ops import manipulation, sorting
 from jitloom._engine.purity import pure
-from jitloom.torch._ops.registry import function, method, operation
+from jitloom.torch._ops.registry import dispatched, function, method, operation
 from jitloom.torch._tensor import exchange
 from jitloom.torch._tensor.dtypes import contiguous_format
 from jitloom.torch._tensor.memory_formats import has_channels_last, in_format_of, laid_out_by
@@ -72,23 +72,23 @@ for _rank in (1, 2, 3):
     _register_atleast(_rank)
 
 
-@function()
+@function(linear=True)
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
     parts = [_at_least(1, x) for x in tensors_in("hstack", tensors)]
     return cat(parts, int(any(x.ndim > 1 for x in parts)))
 
 
-@function("row_stack")
+@function("row_stack", linear=True)
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     return cat([_at_least(2, x) for x in tensors_in("vstack", tensors)])
 
 
-@function()
+@function(linear=True)
 def dstack(tensors: Sequence[Tensor]) -> Tensor:
     return cat([_at_least(3, x) for x in tensors_in("dstack", tensors)], 2)
 
 
-@function()
+@function(linear=True)
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     return cat([x if x.ndim > 1 else x.reshape(-1, 1) for x in tensors], 1)
 
@@ -96,13 +96,13 @@ def column_stack(tensors: Sequence[Tensor]) -> Tensor:
 @function()
 def block_diag(*tensors: Tensor) -> Tensor:
     blocks, rows, before = [_at_least(2, x) for x in tensors], [], 0
-    width = sum(block.shape[1] for block in blocks)
+    width, join = sum(block.shape[1] for block in blocks), dispatched(cat)
     for block in blocks:
         height, after = len(block), width - before - block.shape[1]
         left, right = block.new_zeros(height, before), block.new_zeros(height, after)
-        rows.append(cat([left, block, right], 1))
+        rows.append(join([left, block, right], 1))
         before += block.shape[1]
-    return cat(rows)
+    return join(rows)
 
 
 @function()
@@ -134,7 +134,9 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
 @function()
 def cartesian_prod(*tensors: Tensor) -> Tensor:
     grids = meshgrid(*tensors)
-    return tensors[0] if len(grids) == 1 else stack([grid.flatten() for grid in grids], 1)
+    return (
+        tensors[0] if len(grids) == 1 else dispatched(stack)([grid.flatten() for grid in grids], 1)
+    )
 
 
 @function()
@@ -196,19 +198,19 @@ def flip(input: Tensor, *axes: Any, dims: Dims = None) -> Tensor:
     return laid_out_by(flipped, input)
 
 
-@operation()
+@operation(linear=True)
 def fliplr(input: Tensor) -> Tensor:
     return flip(input, 1)
 
 
-@operation()
+@operation(linear=True)
 def flipud(input: Tensor) -> Tensor:
     if not input.ndim:
         raise ShapeError("flipud needs at least one axis, but got a 0-d tensor.")
     return flip(input, 0)
 
 
-@operation()
+@operation(linear=True)
 def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     axes = [axis_in("rot90", input, each) for each in dims]
     if not len(axes) == len(set(axes)) == 2:
@@ -248,14 +250,14 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
     return matrices.movedim((-2, -1), (dim1, dim2)).contiguous()
 
 
-@operation()
+@operation(linear=True)
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     if input.ndim not in (1, 2):
         raise ShapeError(f"diag takes a vector or a matrix, but got shape {list(input.shape)}.")
     return diag_embed(input, diagonal) if input.ndim == 1 else input.diagonal(diagonal).clone()
 
 
-@operation()
+@operation(linear=True)
 def diagflat(input: Tensor, offset: int = 0) -> Tensor:
     return diag_embed(input.flatten(), offset)
 

@@ -18,7 +18,7 @@ from jitloom._engine.tensor.saved import saving
 from jitloom.torch import return_types
 from jitloom.torch._ops.autocast import CUDA_FP32, FP32, rounded_once
 from jitloom.torch._ops.creation import tensor
-from jitloom.torch._ops.registry import FUNCTIONS, function, method, operation
+from jitloom.torch._ops.registry import FUNCTIONS, dispatched, function, method, operation
 from jitloom.torch._tensor.dtypes import DEFAULT, as_dtype, promote_types
 from jitloom.torch._tensor.memory_formats import laid_out_by
 from jitloom.torch._tensor.recording import (
@@ -75,7 +75,7 @@ def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any =
     return reduced("mean", reductions.mean, require_floats("mean", input, dtype), dim, keepdim)
 
 
-@method()
+@method(linear=True)
 def sum_to_size(input: Tensor, *extents: Any, size: Any = None) -> Tensor:
     shape = spread_ints("sum_to_size", extents, size)
     if shape and shape == input.shape:
@@ -324,8 +324,8 @@ def _register_dispersion(name: str, op: Op) -> None:
     def with_mean(
         input: Tensor, dim: Any = None, unbiased: Any = None, keepdim: bool = False, **options: Any
     ) -> tuple[Tensor, Tensor]:
-        average = mean(input, None if isinstance(dim, bool) else dim, keepdim)
-        return dispersion(input, dim, unbiased, keepdim, **options), average
+        average = input.mean(None if isinstance(dim, bool) else dim, keepdim)
+        return dispatched(dispersion)(input, dim, unbiased, keepdim, **options), average
 
     operation(name=name)(dispersion)
     function(name=f"{name}_mean")(with_mean)

@@ -114,7 +114,7 @@ def _wrap(plain: Function, name: str) -> Function:
             return plain(*args, **keywords) if keywords else plain(*args)
         except ComplexOperandError:
             rule = _complex_rule(plain, name)
-        return rule(*args, **keywords)
+        return without_casts(rule, args, keywords)  # autocast leaves complex tensors alone
 
     update_wrapper(call, plain)
     call.__name__, call.__qualname__, call.__module__ = name, name, "jitloom.torch"

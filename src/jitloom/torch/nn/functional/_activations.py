@@ -96,7 +96,8 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
-    return maybe_in_place(input, record(activations.silu, input), inplace)
+    result = record(activations.silu, input) if input._parts is None else input * input.sigmoid()
+    return maybe_in_place(input, result, inplace)
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
@@ -124,10 +125,14 @@ def tanh(input: Tensor) -> Tensor:
 
 
 def tanhshrink(input: Tensor) -> Tensor:
+    if input._parts is not None:
+        return input - input.tanh()
     return laid_out_by(record(activations.tanh_shrink, input), input)
 
 
 def softsign(input: Tensor) -> Tensor:
+    if input._parts is not None:
+        return input / (1 + abs(input))
     return laid_out_by(record(activations.softsign, input), input)
 
 

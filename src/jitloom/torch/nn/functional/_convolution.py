@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import operator
+from typing import Any
 
-from jitloom._engine.ops import convolution, products
+from jitloom._engine.errors import DTypeError
+from jitloom._engine.ops import convolution, planar, products
 from jitloom._engine.ops.checks import PerAxis, per_axis
 from jitloom._engine.ops.convolution import sliding
 from jitloom._engine.tensor.context import CONTEXT
@@ -13,7 +15,7 @@ from jitloom.torch._ops.autocast import CUDA_PROMOTE, FUSED
 from jitloom.torch._ops.products import add_matmul
 from jitloom.torch._tensor.dtypes import contiguous_format
 from jitloom.torch._tensor.memory_formats import in_format_of
-from jitloom.torch._tensor.recording import record
+from jitloom.torch._tensor.recording import Op, record, record_all, record_linear
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.functional._common import (
     check_same_dtype,
@@ -43,6 +45,16 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     return record(products.bilinear, input1, input2, weight, bias)
 
 
+def _convolved(op: Op, x: Tensor, weight: Tensor, bias: Tensor | None, **settings: Any) -> Tensor:
+    if weight._parts is None and x._parts is None:
+        return record(op, x, weight, bias, **settings)
+    given = [each for each in (x, weight, bias) if each is not None]
+    if any(each.dtype is not x.dtype for each in given):
+        raise DTypeError(f"A convolution needs one dtype, not {[each.dtype for each in given]}.")
+    parts = [part for each in (x, weight, bias) for part in getattr(each, "_parts", (None, None))]
+    return Tensor._from_parts(*record_all(planar.layer_on_parts(op), *parts, **settings))
+
+
 def _conv(
     rank: int,
     input: Tensor,
@@ -65,7 +77,7 @@ def _conv(
         if any(before != after for before, after in widths):  # a window pads both sides alike
             input = pad(input, pad_widths([(0, after - before) for before, after in widths]))
     window, groups = sliding(who, rank, stride, padding, dilation), operator.index(groups)
-    output = record(convolution.convolution, input, weight, bias, sliding=window, groups=groups)
+    output = _convolved(convolution.convolution, input, weight, bias, sliding=window, groups=groups)
     return in_format_of(output, input, weight)
 
 
@@ -85,7 +97,7 @@ def _conv_transpose(
     check_same_dtype(who, input, weight)
     has_batch = is_batched(who, input, rank)
     batch = input if has_batch else input[None]
-    output = record(
+    output = _convolved(
         convolution.transposed_convolution,
         batch,
         weight,
@@ -116,7 +128,7 @@ def unfold(
         return unfold(input[None], kernel_size, dilation, padding, stride)[0]
     kernel = per_axis("unfold", "kernel_size", kernel_size, 2)
     window = sliding("unfold", 2, stride, padding, dilation)
-    return record(convolution.unfold, input, kernel=kernel, sliding=window)
+    return record_linear(convolution.unfold, input, kernel=kernel, sliding=window)
 
 
 def fold(
@@ -130,7 +142,7 @@ def fold(
     """The adjoint of `unfold`: overlaps add up."""
     if not is_batched("fold", input, 1):
         return fold(input[None], output_size, kernel_size, dilation, padding, stride)[0]
-    return record(
+    return record_linear(
         convolution.fold,
         input,
         shape=per_axis("fold", "output_size", output_size, 2),
@@ -140,12 +152,14 @@ def fold(
 
 
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
-    output = record(convolution.pixel_shuffle, input, factor=operator.index(upscale_factor))
+    output = record_linear(convolution.pixel_shuffle, input, factor=operator.index(upscale_factor))
     return in_format_of(output, input)
 
 
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
-    output = record(convolution.pixel_unshuffle, input, factor=operator.index(downscale_factor))
+    output = record_linear(
+        convolution.pixel_unshuffle, input, factor=operator.index(downscale_factor)
+    )
     return in_format_of(output, input)
 
 

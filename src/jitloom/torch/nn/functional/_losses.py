@@ -183,6 +183,9 @@ def l1_loss(
 ) -> Tensor:
     _check_same_shape("l1_loss", input, target, warns=True)
     reduction = resolve_reduction(size_average, reduce, reduction)
+    if input._parts is not None or target._parts is not None:
+        input = abs(input - target)
+        target = torch.zeros_like(input)
     is_integer = not (input.is_floating_point() or target.is_floating_point())
     if is_integer and weight is None and reduction in ("none", "sum"):
         gaps: Tensor = abs(input - target)

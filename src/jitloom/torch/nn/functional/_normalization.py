@@ -124,9 +124,13 @@ def rms_norm(
 ) -> Tensor:
     """`eps` is by default the precision that the mean is taken in."""
     eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
-    return record(
-        normalization.rms_norm, input, weight, eps, shape=ints("rms_norm", normalized_shape)
-    )
+    shape = ints("rms_norm", normalized_shape)
+    if input._parts is None:
+        return record(normalization.rms_norm, input, weight, eps, shape=shape)
+    rms_norm(input.real, shape, None if weight is None else weight.real)  # for its checks
+    # As in PyTorch, by the squares themselves and not by their absolute values.
+    y = input * (input.square().mean(range(-len(shape), 0), keepdim=True) + eps).rsqrt()
+    return y if weight is None else y * weight
 
 
 @CUDA_FP32
