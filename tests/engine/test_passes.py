@@ -9,7 +9,7 @@ from random_programs import compare_with_reference
 
 import jitloom as jt
 from jitloom import nn
-from jitloom._engine.backends.cpu import plan
+from jitloom._engine.backends.cpu import plan_cache
 from jitloom._engine.compiler.pipeline import PASSES
 from jitloom._engine.compiler.target import SimtTarget
 from jitloom._engine.runtime.flush import clear_plans
@@ -142,8 +142,7 @@ def test_every_kind_of_ir_can_be_printed(device, capsys):
     assert "object at" not in text
 
 
-def test_a_long_graph_is_printed_although_its_plan_is_on_disk(capsys, monkeypatch):
-    monkeypatch.setattr(plan, "MIN_STORED_NODES", 1)
+def test_a_graph_is_printed_each_time_and_not_taken_from_disk(capsys):
     for _ in range(2):
         clear_plans()
         with jt.flag_scope(debug_passes="print"):
@@ -151,23 +150,21 @@ def test_a_long_graph_is_printed_although_its_plan_is_on_disk(capsys, monkeypatc
         assert "=== lower ===" in capsys.readouterr().err
 
 
-def test_a_plan_on_disk_serves_only_the_passes_that_made_it(monkeypatch):
-    monkeypatch.setattr(plan, "MIN_STORED_NODES", 1)
-
+def test_a_plan_on_disk_serves_only_the_passes_that_made_it():
     def launches(skipped):
         clear_plans()
         y, before = nn.softmax(normal(5, 70), 1), jt.stats()
-        with jt.flag_scope(exclude_pass=skipped):
+        with jt.flag_scope(debug_passes=skipped):
             y.sync()
         return (jt.stats() - before).launches
 
-    assert launches("") == 1 < launches("fuse")
+    assert launches("") == 1 < launches("-fuse")
     assert launches("") == 1
 
 
 def test_plans_on_disk_expire_when_any_file_of_the_engine_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan._engine, "__path__", [str(tmp_path)])
-    version, source = plan._compiler_version.__wrapped__, tmp_path / "any" / "folder" / "pass.py"
+    monkeypatch.setattr(plan_cache._engine, "__path__", [str(tmp_path)])
+    version, source = plan_cache._compiler_version.__wrapped__, tmp_path / "any" / "one" / "pass.py"
     (source.parent / "__pycache__").mkdir(parents=True)
     source.write_text("LIMIT = 1")
     before = version()

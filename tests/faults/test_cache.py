@@ -180,6 +180,60 @@ def test_kernels_that_nothing_holds_are_unloaded(own_cache, monkeypatch):
     assert held.library._name in mapped
 
 
+@pytest.mark.parametrize("damage", [b"", b"\n", b"\xff" * 40, "cut short", "renamed", "writable"])
+def test_a_damaged_plan_is_a_miss(damage, tmp_path):
+    cache, other = DiskCache(tmp_path), digest("another plan")
+    cache.store_plan(KEY, b"a plan\nof two lines")
+    assert cache.read_plan(KEY) == b"a plan\nof two lines"
+    (path,) = tmp_path.iterdir()
+    if damage == "renamed":
+        path.rename(tmp_path / f"{other}.plan")
+    elif damage == "writable":
+        path.chmod(0o666)
+    else:
+        path.write_bytes(path.read_bytes()[:-1] if damage == "cut short" else damage)
+    assert cache.read_plan(KEY) is cache.read_plan(other) is None
+
+
+def test_a_read_only_cache_keeps_serving_kernels_when_a_plan_is_new(tmp_path, monkeypatch):
+    cache = DiskCache(tmp_path)
+    cache.store([KEY], b"code")
+    refuse_writes(monkeypatch, errno.EROFS, tmp_path)
+    cache.store_plan(KEY, b"a plan")
+    assert cache.find(KEY).read_bytes() == b"code"
+
+
+CHANGING_LENGTHS = """
+import jitloom as jt, numpy as np
+from jitloom._engine.backends.cpu import device, toolchain
+
+calls = []
+def count(owner, name):
+    function = getattr(owner, name)
+    setattr(owner, name, lambda *args: calls.append(name) or function(*args))
+
+count(device, "compile_graph"), count(toolchain, "run_compiler")
+rng = np.random.default_rng(0)
+# Only the passes ask whether a row's exponentials fit the scratch memory. The fourth's do not.
+for length in (5, 70, 33, 300_000, 9):
+    y = jt.nn.softmax(jt.array(rng.standard_normal((8, length))), 1)
+    print(hash(tuple(y.numpy()[:, :5].flat)))
+print(calls.count("compile_graph"), jt.stats().plans, calls.count("run_compiler") > 0)
+"""
+
+
+def test_a_second_process_plans_and_compiles_nothing_as_lengths_change(tmp_path):
+    def lines():
+        return run(CHANGING_LENGTHS, JITLOOM_CACHE=tmp_path).splitlines()
+
+    *results, work = lines()
+    assert work == "3 3 True"
+    assert lines() == [*results, "0 0 False"]
+    # The third is missed only if the second has come from disk with its guard.
+    max(tmp_path.rglob("*.plan"), key=os.path.getmtime).write_bytes(b"damaged")
+    assert lines() == [*results, "1 1 False"]
+
+
 LONG_PROGRAM = """
 import jitloom as jt
 from jitloom._engine.backends.cpu import device

@@ -5,16 +5,16 @@ plan packs its temporaries into one arena.
 """
 
 import ctypes
-import math
 import re
 import subprocess
 import weakref
 
 import numpy as np
 
-from jitloom._engine.backends import compiled, device_named
+from jitloom._engine.backends import device_named
 from jitloom._engine.backends import memory as pool
-from jitloom._engine.backends.cpu import plan as stored_plans
+from jitloom._engine.backends.cpu import plan as cpu_plan
+from jitloom._engine.backends.cpu import plan_cache
 from jitloom._engine.backends.cpu.plan import CpuPlan
 from jitloom._engine.backends.cpu.toolchain import CBuilder
 from jitloom._engine.backends.memory import CACHE_LINE, HOST_POOL
@@ -96,11 +96,11 @@ def expose_buffers(patch):
         return original(builder, FROM_FIRST + WHOLE_VECTOR.sub(r"\1FROM_FIRST(", unit))
 
     device_named("cpu").release_cache()
-    for module in (pool, compiled):
+    for module in (pool, cpu_plan):
         patch(module, "capacity_for", lambda nbytes: max(nbytes, 1))
     patch(HOST_POOL, "_acquire", acquire)
     patch(HOST_POOL, "limit", 0)
     patch(memory_planning, "_assign_offsets", apart)
-    patch(stored_plans, "MIN_STORED_NODES", math.inf)  # a stored plan would not pass through `bind`
+    patch(plan_cache, "_key", lambda _: None)  # a stored plan would not pass through `bind`
     patch(CpuPlan, "bind", bind)
     patch(CBuilder, "compile", compile_unit)

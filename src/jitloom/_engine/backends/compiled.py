@@ -41,8 +41,6 @@ class CompiledPlan(Plan):
         codes = "".join("d" if t.weak and t.dtype.is_float else "q" for t in self.input_types)
         self.frame = struct.Struct(f"q{codes}{len(program.outputs)}q")
         self.checks: list[Check] = []
-        self._arena_bytes = compile_sizes([program.memory.arena_bytes])
-        self._output_bytes = compile_sizes([output.nbytes for output in program.outputs])
 
     @abstractmethod
     def texts(self) -> list[str]:
@@ -62,16 +60,23 @@ class CompiledPlan(Plan):
         counts = compile_sizes([count for kernel in kernels for count in _counts(kernel)])
         return list(zip(map(_name, kernels), self.texts(), strict=True)), counts
 
+    @cached_property
+    def _bytes(self) -> Callable[[Sequence[int]], list[int]]:
+        outputs = [output.nbytes for output in self.program.outputs]
+        return compile_sizes([self.program.memory.arena_bytes, *outputs])
+
     def temporary_bytes(self, sizes: Sequence[int]) -> int:
-        return self._arena_bytes(sizes)[0]
+        return self._bytes(sizes)[0]
+
+    def overwritten(self, output: Buffer) -> int:
+        """The input in whose memory it lies, or else -1."""
+        place = self.program.memory.places[output]
+        return place.number if place.region == "input" else -1
 
     def output_blocks(self, sizes: Sequence[int]) -> list[tuple[int, int]]:
         """For each output, the input that it overwrites or else -1, and the capacity it needs."""
-        places = [self.program.memory.places[output] for output in self.program.outputs]
-        return [
-            (place.number if place.region == "input" else -1, capacity_for(nbytes))
-            for place, nbytes in zip(places, self._output_bytes(sizes), strict=True)
-        ]
+        pairs = zip(self.program.outputs, self._bytes(sizes)[1:], strict=True)
+        return [(self.overwritten(output), capacity_for(nbytes)) for output, nbytes in pairs]
 
     def locate(self, argument: Argument) -> tuple[int, Index]:
         """The argument's source and offset."""

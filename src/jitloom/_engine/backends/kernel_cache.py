@@ -2,7 +2,7 @@
 
 Processes share the disk cache without locks. A binary is named by the hash of its bytes, and each
 kernel has a small entry that names its binary. Both appear by an atomic rename, so a reader sees a
-whole file or none, and a damaged one is a miss.
+whole file or none, and a damaged one is a miss. A plan is one file, which starts with its hash.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from jitloom._engine.errors import CompileError
 
 LIMIT_BYTES = 1 << 30
 LIMIT_FILES = 50_000
-OWN_FILE = re.compile(r"[0-9a-f]{32}\.(entry|bin)|tmp\w{8}\.partial")
+OWN_FILE = re.compile(r"[0-9a-f]{32}\.(entry|bin|plan)|tmp\w{8}\.partial")
 """JITLOOM_CACHE may name a folder that holds other things too, and those are never touched."""
 
 
@@ -80,11 +80,29 @@ class DiskCache:
             self._write(files)
         except OSError as error:
             self._move_to_temporary(error, files)
-        self._room -= max(len(content) / LIMIT_BYTES, len(files) / LIMIT_FILES)
+        self._count(files)
+        return self.folder / f"{name}.bin"
+
+    def read_plan(self, key: str) -> bytes | None:
+        try:
+            checksum, _, content = _read_own(self.folder / f"{key}.plan").partition(b"\n")
+            self._make_private()
+        except OSError:
+            return None
+        return content if checksum == digest(key, content).encode() else None
+
+    def store_plan(self, key: str, content: bytes) -> None:
+        files = {f"{key}.plan": f"{digest(key, content)}\n".encode() + content}
+        with suppress(OSError):  # no reason to leave a read-only folder that has the kernels
+            self._write(files)
+            self._count(files)
+
+    def _count(self, written: dict[str, bytes]) -> None:
+        nbytes = sum(map(len, written.values()))
+        self._room -= max(nbytes / LIMIT_BYTES, len(written) / LIMIT_FILES)
         if self._room < 0:
             self._room = 1 / 16
-            self._prune(spared=files)
-        return self.folder / f"{name}.bin"
+            self._prune(spared=written)
 
     def _make_private(self) -> None:
         """Whoever can write to the folder can have this process run their code."""

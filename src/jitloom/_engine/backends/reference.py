@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from jitloom._engine.backends.base import CheckFailure, Commit, HostDevice, KernelText, Plan, Run
 from jitloom._engine.backends.world import start_on_host
+from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.algebra import indices
 from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.collective import Start, Wait
@@ -28,6 +29,7 @@ class ReferenceDevice(HostDevice):
     name = "reference"
 
     def plan(self, graph: Graph) -> Plan:
+        COUNTERS.plans += 1
         return _ReferencePlan(self, graph)
 
 

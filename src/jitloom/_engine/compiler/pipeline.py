@@ -13,6 +13,7 @@ from jitloom._engine.compiler.loop_passes import simd_schedule as simd
 from jitloom._engine.compiler.loop_passes import simt_schedule as simt
 from jitloom._engine.compiler.nest import LoopProgram
 from jitloom._engine.compiler.target import SimdTarget, SimtTarget, Target
+from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.graph import Graph
 
 Transform = Callable[[Any, Any], Any]
@@ -89,6 +90,7 @@ def parse_options(text: object) -> frozenset[str]:
 
 
 def compile_graph(graph: Graph, target: Target, debug_passes: str = "") -> LoopProgram:
+    COUNTERS.plans += 1
     options = parse_options(debug_passes)
     ir: Any = graph
     shown = _inspect("input", ir, None, "", options)

@@ -19,8 +19,6 @@ Index: TypeAlias = "int | Expr"
 Monomial: TypeAlias = tuple["Atom", ...]
 Mask: TypeAlias = tuple[Index, ...]
 """Conditions that hold where every one of these expressions is at least zero."""
-SYMBOL_MARK = "~"
-"""It is in the text of every expression that has a symbol."""
 
 
 @opaque
@@ -94,7 +92,7 @@ class Symbol(Atom):
     __slots__ = ("hint", "slot")
 
     def __init__(self, slot: int, hint: int) -> None:
-        super().__init__(f"s{slot}{SYMBOL_MARK}{hint}", is_size=True)
+        super().__init__(f"s{slot}~{hint}", is_size=True)
         self.slot = slot
         self.hint = hint
 

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Generic, TypeVar, cast
 
 from jitloom._engine.bounded import BoundedCache
@@ -51,6 +52,12 @@ def collect_guards() -> Iterator[dict[Guard, None]]:
         yield guards
     finally:
         _tracing.guards = outer
+
+
+def add_guards(guards: dict[Guard, None]) -> None:
+    """Leave them again, for a result that is reused in place of being traced."""
+    if guards:
+        _tracing.guards.update(guards)
 
 
 def _at_least_zero(index: Index) -> bool:
@@ -168,7 +175,14 @@ def compile_sizes(sizes: Sequence[Index]) -> Callable[[Sequence[int]], list[int]
     fixed = [size for size in sizes if isinstance(size, int)]
     if len(fixed) == len(sizes):
         return lambda _: list(fixed)
-    return compile_python(f"[{', '.join(map(python_source, sizes))}]")
+    distinct = list({size: None for size in sizes if isinstance(size, Expr)})
+    if len(sizes) < 4 * len(distinct):
+        return compile_python(f"[{', '.join(map(python_source, sizes))}]")
+    # A plan's commands are thousands of words, which are constants or a few sizes over and over.
+    evaluate, constants = compile_sizes(distinct), list(set(fixed))
+    positions = {size: n for n, size in enumerate([*distinct, *constants])}
+    pick = itemgetter(*[positions[size] for size in sizes])
+    return lambda vector: list(pick(evaluate(vector) + constants))
 
 
 Traced = TypeVar("Traced")

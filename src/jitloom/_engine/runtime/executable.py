@@ -182,14 +182,10 @@ class Executable:
                 key,
                 sizes,
                 lambda sizes: self.graph_at(sizes).expand(orders, donated),
-                self._compile,
+                self.device.plan,
                 upcoming,
             )
         return BoundPlan(self.device, plan, symbols)
-
-    def _compile(self, graph: Graph) -> Plan:
-        COUNTERS.plans += 1
-        return self.device.plan(graph)
 
 
 class RecordedCall(Protocol):

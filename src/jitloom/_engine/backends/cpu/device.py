@@ -10,7 +10,8 @@ from jitloom._engine.backends.cpu.collectives import CollectiveCommands, collect
 from jitloom._engine.backends.cpu.gemm import merge_gemms
 from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.cpu.launch import TILE_M, CpuLibraryCall, Launch, nest_launch
-from jitloom._engine.backends.cpu.plan import CpuPlan, stored_or_planned
+from jitloom._engine.backends.cpu.plan import CpuPlan
+from jitloom._engine.backends.cpu.plan_cache import stored_or_planned
 from jitloom._engine.backends.cpu.prepack import clear_prepack_cache, prepack
 from jitloom._engine.backends.cpu.row_ops import partial_sort, row_op_launch
 from jitloom._engine.backends.cpu.runner import Runner
