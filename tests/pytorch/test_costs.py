@@ -100,3 +100,65 @@ def test_compiled_code_is_traced_for_no_further_length():
         x = torch.rand(2, length, 4)
         torch.testing.assert_close(compiled(x), step(x))
     assert (compiled.trace_count, compiled.fallback_count) == (2, 0)
+
+
+def _work():
+    stats = jt.stats()
+    return stats.flushes, stats.plans
+
+
+@pytest.mark.usefixtures("on_reference")
+def test_a_filtering_loop_flushes_once_a_round_and_settles_on_one_plan():
+    def survivors(library):
+        points = library.tensor(np.random.default_rng(0).random((60, 4)))
+        order, kept, counts = library.arange(60), [], []
+        while len(order) > 3:
+            kept.append(order[0].item())
+            rest = order[1:]
+            order = rest[(points[kept[-1], :2] - points[rest, :2]).abs().sum(1) > 0.15]
+            counts.append(_work())
+        return kept, counts
+
+    kept, counts = survivors(torch)
+    assert kept == survivors(pytest.importorskip("torch"))[0]
+    assert counts[-1] == (counts[5][0] + len(counts) - 6, counts[5][1])
+
+
+@pytest.mark.usefixtures("on_reference")
+@pytest.mark.parametrize("tensor", [torch.tensor, jt.array])
+def test_slices_of_a_computed_array_are_read_without_a_plan(tensor):
+    array = np.arange(60, dtype=np.float32).reshape(3, 4, 5)
+    x = tensor(array).requires_grad_() if tensor is torch.tensor else tensor(array)
+    y = x * 2
+    assert y[0, 0, 0].item() == 0
+    before = _work()
+    assert [y[n][1][n].item() for n in range(3)] == [10, 52, 94]
+    assert y[1:, None, -1, ::2].tolist() == (array * 2)[1:, None, -1, ::2].tolist()
+    if tensor is jt.array:
+        assert y[::-1, 0, 2::-1].tolist() == (array * 2)[::-1, 0, 2::-1].tolist()
+        assert y[0, 0, 3][0].item() == 6
+    assert _work() == before
+
+
+@pytest.mark.usefixtures("on_reference")
+@pytest.mark.parametrize(
+    "subscript",
+    [
+        lambda i: i,
+        lambda i: (1, slice(None), i),
+        lambda i: (None, slice(1, None), i[:, None], 2),
+        lambda i: (..., i[:0]),
+        lambda i: i > 0,
+        lambda i: (slice(None), (i[:, None] + torch.arange(5)).remainder(2) > 0),
+        lambda i: i[:, None] >= i,
+    ],
+)
+def test_a_subscript_on_the_host_agrees_with_the_recorded_one(subscript):
+    array = np.arange(45.0).reshape(3, 3, 5)
+    for layout in (lambda x: x), (lambda x: x.transpose(0, 1)):
+        plain, tracked = [layout(torch.tensor(array, requires_grad=r)) for r in (False, True)]
+        key = subscript(torch.tensor([2, -1, 0]))
+        assert plain[key].tolist() == tracked[key].tolist()
+        assert plain[key].stride() == tracked[key].stride()
+    with pytest.raises(IndexError, match="out of range"):
+        plain[torch.tensor([3])]

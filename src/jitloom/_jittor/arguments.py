@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -25,6 +26,12 @@ def is_dtype_name(name: str) -> bool:
     return name in DTYPES or name in _ALIASES
 
 
+@lru_cache(maxsize=64)
+def _numpy_name(dtype: Any) -> str:
+    """NumPy works it out anew each time, in Python."""
+    return np.dtype(dtype).name
+
+
 @pure
 def engine_dtype(dtype: DTypeLike | DType) -> DType:
     if isinstance(dtype, DType):
@@ -34,7 +41,7 @@ def engine_dtype(dtype: DTypeLike | DType) -> DType:
     elif dtype is float or dtype is int:
         name = dtype.__name__
     elif isinstance(dtype, type | np.dtype):
-        name = np.dtype(dtype).name
+        name = _numpy_name(dtype)
     else:
         raise DTypeError(f"{dtype!r} is not a dtype.", hint='Use a name such as "float32".')
     return dtype_named(_ALIASES.get(name, name))

@@ -116,6 +116,12 @@ def _passing_on(function: Any, count: int | None, trace: Trace, *args: Any, **ke
     return trace.track_new(attempt(function, *iterators, *others, **keywords))
 
 
+def _read(trace: Trace, tensor: TensorBase, convert: Any = None) -> Any:
+    """`convert` is a method of NumPy's arrays."""
+    elements = SymbolicElements(trace, tensor._storage.value)
+    return elements if convert is None else attempt(getattr(elements, convert.__name__))
+
+
 _OF_MANY = itertools.chain, itertools.product, itertools.zip_longest
 _OF_ONE = (
     itertools.combinations,
@@ -355,5 +361,5 @@ _HANDLERS: dict[Any, Handler] = {
     operator.setitem: operators.set_item,
     typing.cast: lambda trace, _, x: x,
     SimpleNamespace: lambda trace, **parts: trace.track_new(SimpleNamespace(**parts)),
-    TensorBase._read: lambda trace, tensor: SymbolicElements(trace, tensor._storage.value),
+    TensorBase._read: _read,
 }

@@ -13,7 +13,7 @@ from enum import IntEnum
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
-from jitloom._engine.ir.call import Call, call_for, start_in
+from jitloom._engine.ir.call import Call, call_for, erase_shape, operand_kinds, start_in
 from jitloom._engine.ir.capture import SymbolicNumber, capturing
 from jitloom._engine.ir.checks import host_checks
 from jitloom._engine.ir.composite import Attributes, Composite, OperandTypes
@@ -182,6 +182,7 @@ def array_type(shape: Sequence[Any], dtype: DType, weak: bool = False) -> ArrayT
     type = object.__new__(DynamicType)
     type.extents = type.shape = tuple(shape)
     type.dtype, type.weak = dtype, weak
+    type.erased = len(shape), dtype, weak
     return type
 
 
@@ -257,7 +258,8 @@ class DynamicCall(Call):
         self.uses = [each is not None for each in operands]
         self.uses_all = len(self.used) == len(operands)
         self.forwarded = None if any(self.outputs) else (None,) * len(self.outputs)
-        self.kind, self.is_linear = "other", False
+        self.kind, self.is_linear, self.is_plain = "other", False, False
+        self.has_floats, self.has_indices = operand_kinds(map(erase_shape, operands))
         self.start, self.checks = start_in(body), host_checks(body.nodes)
 
     def derivative(self, wanted: tuple[bool, ...], seeded: tuple[bool, ...]) -> Call:

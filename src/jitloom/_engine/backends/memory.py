@@ -62,8 +62,8 @@ ALLOCATION_METER = AllocationMeter()
 
 def capacity_for(nbytes: int) -> int:
     """Round up by at most an eighth, so that similar sizes share their blocks."""
-    step = max(1 << max(nbytes.bit_length() - 4, 0), 256)
-    return max(-(-nbytes // step), 1) * step
+    step = 256 if nbytes < 4096 else 1 << (nbytes.bit_length() - 4)
+    return -(-nbytes // step) * step or step
 
 
 class Pool:

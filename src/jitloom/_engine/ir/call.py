@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -28,7 +28,7 @@ ErasedType: TypeAlias = "tuple[int, DType, bool] | None"
 
 
 def erase_shape(type: ArrayType | None) -> ErasedType:
-    return None if type is None else (len(type.extents), type.dtype, type.weak)
+    return None if type is None else type.erased
 
 
 def restore_shape(erased: ErasedType, extents: Iterator[int]) -> ArrayType | None:
@@ -59,9 +59,14 @@ class _Signature:
             n: n.primitive.position for n in body.nodes if isinstance(n.primitive, Parameter)
         }
         self.outputs = [erase_shape(type) for type in types]
+        self.has_0d_output = any(type and not type.extents for type in types)
         self.extents = compile_sizes([extent for type in types if type for extent in type.extents])
         self.returns_tuple = body.returns_tuple
         self.used = tuple(sorted(positions.values()))
+        operands = erased[2]
+        self.uses = [position in self.used for position in range(len(operands))]
+        self.unread = [n for n, each in enumerate(operands) if each and not self.uses[n]]
+        self.has_floats, self.has_indices = operand_kinds(operands)
         fields = *erased, self.used
         self.structure = _STRUCTURES.setdefault(fields, CallStructure(*fields))
         self.forwarded = self.partly_forwarded = None
@@ -75,6 +80,20 @@ class _Signature:
         self.start = start_in(body)
         self.checks = host_checks(body.nodes)
         self.moves = body.nodes if _casts_and_moves(body) else None
+        self.is_plain = not (self.returns_tuple or self.forwarded or self.checks or self.start)
+
+
+def operand_kinds(operands: Iterable[ErasedType]) -> tuple[bool, bool]:
+    """Whether there is an array of floats among them, and whether there is one of another dtype."""
+    are_floats = {each[1].is_float for each in operands if each and not each[2]}
+    return True in are_floats, False in are_floats
+
+
+def _trace(key: tuple[Composite[..., Any], Attributes, Any], vector: list[int]) -> Body:
+    COUNTERS.traces += 1
+    (op, erased, types), remaining = key, iter(vector)
+    symbolic = op.with_sizes(erased, remaining)
+    return op.trace(tuple([restore_shape(each, remaining) for each in types]), symbolic)
 
 
 @opaque
@@ -88,7 +107,10 @@ class Call:
         "checks",
         "forwarded",
         "has_0d_output",
+        "has_floats",
+        "has_indices",
         "is_linear",
+        "is_plain",
         "kind",
         "moves",
         "op",
@@ -107,28 +129,26 @@ class Call:
 
     def __init__(self, op: Composite[..., Any], operands: OperandTypes, attributes: Attributes):
         erased, sizes = op.erase_sizes(attributes)
-        types = tuple(map(erase_shape, operands))
-
-        def trace(vector: list[int]) -> Body:
-            COUNTERS.traces += 1
-            remaining = iter(vector)
-            symbolic = op.with_sizes(erased, remaining)
-            return op.trace(tuple([restore_shape(each, remaining) for each in types]), symbolic)
-
-        vector = sizes + [n for type in operands if type for n in type.shape]
-        key = op, erased, types
-        signature, symbols = _SIGNATURES.lookup(key, vector, trace, partial(_Signature, key))
+        vector, types = sizes.copy(), list[ErasedType]()
+        for type in operands:
+            types.append(type and type.erased)
+            vector += type.shape if type else ()
+        key = op, erased, tuple(types)
+        builders = partial(_trace, key), partial(_Signature, key)
+        signature, symbols = _SIGNATURES.lookup(key, vector, *builders)
         extents = iter(signature.extents(symbols))
 
         self.op = op
         self.operands = operands
         self.attributes = attributes
         self.outputs = tuple([restore_shape(each, extents) for each in signature.outputs])
-        self.has_0d_output = any(type and not type.extents for type in self.outputs)
+        self.has_0d_output = signature.has_0d_output
+        self.has_floats, self.has_indices = signature.has_floats, signature.has_indices
+        """As `operand_kinds` gives them."""
         self.returns_tuple = signature.returns_tuple
         self.used = signature.used
         """The operands whose elements are read. Of the others only the type matters."""
-        self.uses = [position in self.used for position in range(len(operands))]
+        self.uses = signature.uses
         self.uses_all = len(self.used) == len(operands)
         self.forwarded = signature.forwarded
         """If each output is just an operand or None, which one; then nothing needs recording."""
@@ -142,11 +162,14 @@ class Call:
         self.checks = signature.checks
         self.moves = signature.moves
         """Its nodes, with the output last, if they only cast and move elements."""
+        self.is_plain = signature.is_plain
+        """Whether it has one new output, no check and no collective."""
         self.symbols = symbols
         """The values of the symbols in `checks` and `moves`."""
         self.structure = signature.structure
-        unread = [type for n, type in enumerate(operands) if type and n not in self.used]
-        self.sizes = sizes + [n for type in unread for n in type.shape]
+        for position in signature.unread:
+            sizes += operands[position].shape  # type: ignore[union-attr]
+        self.sizes = sizes
         """This call's share of a plan's side vector."""
         self.backward: dict[tuple[tuple[bool, ...], tuple[bool, ...]], Call] = {}
 

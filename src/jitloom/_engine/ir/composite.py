@@ -127,24 +127,27 @@ class Composite(Generic[P, R]):
     def erase_sizes(self, attributes: Attributes) -> tuple[Attributes, list[int]]:
         """The attributes with `int` itself in place of each size, and those sizes."""
         found: list[int] = []
-
-        def erase(value: Any) -> Any:
-            if type(value) is not int:
-                return value
-            found.append(value)
-            return int
-
-        return self._map_sizes(erase, attributes), found
+        if self.sizes:
+            erased = [(k, _erased(v, found) if k in self.sizes else v) for k, v in attributes]
+            attributes = tuple(erased)
+        return attributes, found
 
     def with_sizes(self, erased: Attributes, sizes: Iterator[int]) -> Attributes:
         """The inverse of `erase_sizes`."""
-        return self._map_sizes(lambda value: next(sizes) if value is int else value, erased)
+        return tuple([(k, _restored(v, sizes) if k in self.sizes else v) for k, v in erased])
 
-    def _map_sizes(self, leaf: Callable[[Any], Any], attributes: Attributes) -> Attributes:
-        def mapped(value: Any) -> Any:
-            return tuple(map(mapped, value)) if isinstance(value, tuple) else leaf(value)
 
-        return tuple([(k, mapped(v) if k in self.sizes else v) for k, v in attributes])
+def _erased(value: Any, found: list[int]) -> Any:
+    if type(value) is int:
+        found.append(value)
+        return int
+    return tuple([_erased(each, found) for each in value]) if isinstance(value, tuple) else value
+
+
+def _restored(value: Any, sizes: Iterator[int]) -> Any:
+    if value is int:
+        return next(sizes)
+    return tuple([_restored(each, sizes) for each in value]) if isinstance(value, tuple) else value
 
 
 @overload

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias, cast
 
@@ -16,30 +15,21 @@ Scalar: TypeAlias = bool | int | float
 
 
 @opaque
-@dataclass(frozen=True, eq=False, repr=False)
 class DType:
-    name: str
-    kind: Literal["bool", "int", "uint", "float"]
-    itemsize: int
+    # Every op reads these, and slots are the quickest to read.
+    __slots__ = ("__dict__", "category", "is_float", "is_integer", "itemsize", "kind", "name")
+
+    def __init__(self, name: str, kind: Literal["bool", "int", "uint", "float"], itemsize: int):
+        self.name, self.kind, self.itemsize = name, kind, itemsize
+        self.is_float, self.is_integer = kind == "float", kind in ("int", "uint")
+        self.category = self.is_integer + 2 * self.is_float
+        """0 for bool, 1 for integers, 2 for floats: a higher category wins a promotion."""
 
     def __repr__(self) -> str:
         return self.name
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dtype_named, (self.name,)
-
-    @cached_property
-    def is_float(self) -> bool:
-        return self.kind == "float"
-
-    @cached_property
-    def is_integer(self) -> bool:
-        return self.kind in ("int", "uint")
-
-    @cached_property
-    def category(self) -> int:
-        """0 for bool, 1 for integers, 2 for floats: a higher category wins a promotion."""
-        return self.is_integer + 2 * self.is_float
 
     @cached_property
     def working(self) -> DType:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ Order: TypeAlias = tuple[int, ...]
 """A dense layout: the axes of extent other than 1, from outermost in memory to innermost."""
 
 
+@lru_cache(maxsize=4096)
 def row_major(type: ArrayType) -> Order:
     return tuple([axis for axis, extent in enumerate(type.extents) if extent != 1])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count
 from operator import attrgetter
 from typing import Any, ClassVar, TypeAlias, TypeVar
@@ -30,7 +31,7 @@ class ArrayType:
     `shape` is for bodies, where comparisons leave guards; `extents` is for the compiler.
     """
 
-    __slots__ = ("__weakref__", "dtype", "extents", "shape", "size", "weak")
+    __slots__ = ("__weakref__", "dtype", "erased", "extents", "shape", "size", "weak")
     _interned: ClassVar[WeakValueDictionary[object, ArrayType]] = WeakValueDictionary()
 
     extents: tuple[Index, ...]
@@ -38,6 +39,8 @@ class ArrayType:
     size: Index
     dtype: DType
     weak: bool
+    erased: tuple[int, DType, bool]
+    """The type without its extents: rank, dtype and weakness."""
 
     def __new__(cls, shape: Iterable[Index], dtype: DType, weak: bool = False) -> ArrayType:
         extents = tuple(map(as_index, shape))
@@ -46,12 +49,16 @@ class ArrayType:
             self = super().__new__(cls)
             self.extents, self.dtype, self.weak = extents, dtype, weak
             self.shape = tuple(map(as_size, extents))
-            self.size = product(extents)
+            self.size, self.erased = product(extents), (len(extents), dtype, weak)
             self = cls._interned.setdefault((extents, dtype, weak), self)
         return self
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+concrete_type = lru_cache(maxsize=4096)(ArrayType)
+"""`ArrayType` for a tuple of ints. It is quicker, and keeps recent types from being made anew."""
 
 
 def specialized_extents(shape: Iterable[Index]) -> tuple[Index, ...]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 from operator import attrgetter
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.backends.base import META, Device
@@ -18,7 +19,7 @@ from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber
 from jitloom._engine.ir.dtypes import BOOL, FLOAT64, INT64, DType, Scalar
 from jitloom._engine.ir.graph import Order, logical_view, row_major
-from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.ir.node import ArrayType, concrete_type
 from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.call_sites import Site, user_site
 
@@ -163,8 +164,20 @@ def is_on_host(value: Value) -> bool:
 
 def host_array(value: Value) -> NDArray[Any]:
     """The elements of a value that `is_on_host`. They last only while someone holds `value`."""
-    flat, shape = read_flat(value), value.type.shape
-    return flat if len(shape) == 1 else logical_view(flat, shape, value.order)
+    type = value.type
+    strides = _byte_strides(type, value.order)
+    return np.ndarray(type.shape, type.dtype.numpy, value.memory.block.owner, 0, strides)
+
+
+@lru_cache(maxsize=4096)
+def _byte_strides(type: ArrayType, order: Order) -> list[int] | None:
+    """None stands for row-major."""
+    if order == row_major(type) or not type.size:
+        return None
+    strides, step = [0] * len(type.shape), type.dtype.itemsize
+    for axis in reversed(order):
+        strides[axis], step = step, step * type.shape[axis]
+    return strides
 
 
 def is_held(value: Value) -> bool:
@@ -222,9 +235,9 @@ def _footprint(value: Value, depth: int) -> float:
 @intrinsic
 def from_numpy(array: NDArray[Any], dtype: DType, device: Device) -> Value:
     """A snapshot: later writes to `array` do not reach it."""
-    type = ArrayType(array.shape, dtype)
-    value = computed(device.upload(array, dtype), type, row_major(type), device)
-    value.site = user_site()
+    type = concrete_type(array.shape, dtype)
+    value = Value(None, (), type, device, user_site())
+    value.memory, value.order = device.upload(array, dtype), row_major(type)
     return value
 
 
@@ -233,9 +246,17 @@ def read_flat(value: Value) -> NDArray[Any]:
 
 
 @intrinsic
+def elements_of(value: Value) -> NDArray[Any]:
+    """The elements of a computed value, to read only, and only while someone holds `value`."""
+    if value.device.pool is HOST_POOL:
+        return host_array(value)
+    return logical_view(read_flat(value), value.type.shape, value.order)
+
+
+@intrinsic
 def to_numpy(value: Value) -> NDArray[Any]:
     """A row-major copy of a computed value."""
-    return logical_view(read_flat(value), value.type.shape, value.order).copy()
+    return elements_of(value).copy()
 
 
 def move(value: Value, device: Device) -> Any:

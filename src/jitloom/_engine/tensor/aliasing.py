@@ -21,7 +21,7 @@ from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.ir.call import CALLS
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import DType
-from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.ir.node import ArrayType, Shape, concrete_type
 from jitloom._engine.ops.indexing import select
 from jitloom._engine.ops.shapes import reshape
 from jitloom._engine.purity import intrinsic
@@ -31,11 +31,12 @@ from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom._engine.tensor.layout import Layout, dense, is_dense
+from jitloom._engine.tensor.numpy_views import ViewOp, numpy_view
 from jitloom._engine.tensor.storage import (
     Borrowed,
     Storage,
     adopt,
-    borrow,
+    is_copied_alone,
     placeholder_value,
     references,
     reshape_in_place,
@@ -44,19 +45,17 @@ from jitloom._engine.tensor.storage import (
 from jitloom._engine.tensor.tape import STOPPED, GradNode, Leaf
 from jitloom._engine.tensor.view_ops import (
     NEGATION,
-    ViewOp,
     ViewSpec,
     apply_view,
     apply_views,
-    numpy_view,
     write_back,
 )
 from jitloom._engine.tensor.vmap import before_write
 
 _new = object.__new__
 _new_tuple = tuple.__new__  # three times as quick as a named tuple's own constructor
-_array_type = lru_cache(maxsize=1024)(ArrayType)
 _LONGEST_RUN = 1 << 16
+_LARGEST_PART = 1 << 10
 
 
 class View(NamedTuple):
@@ -115,6 +114,9 @@ class StridedTensor(TensorBase):
             return self._tracked()[1]
         return self._grad_fn if self._parts is None else self._parts[0]._grad_node()
 
+    def _on_host(self) -> NDArray[Any] | None:
+        return host_view(self)
+
     def _bases(self) -> list[Self]:
         """One for each part."""
         return [base_of(self)] if self._parts is None else [*map(base_of, self._parts)]
@@ -152,19 +154,24 @@ def set_grad_fn(x: StridedTensor, node: GradNode) -> None:
 class AliasSet:
     """The bases of one storage and their views, held weakly."""
 
-    __slots__ = ("limit", "members")
+    __slots__ = ("has_views", "limit", "members")
 
     def __init__(self, first: StridedTensor) -> None:
         self.members: list[Callable[[], Any]] = [ref(first)]
         self.limit = 32
+        self.has_views = False
+        """Whether any view has ever joined."""
 
     def living(self) -> list[Any]:
         """Oldest first. Those that have since been given other storage are left out."""
         with LOCK:  # others may append meanwhile, without it
             count = len(self.members)
-            found = [x for member in self.members[:count] if (x := member()) is not None]
-            found = [x for x in found if base_of(x)._alias_set is self]
-            self.members[:count], self.limit = [ref(x) for x in found], 2 * len(found) + 32
+            found = [
+                x
+                for member in self.members[:count]
+                if (x := member()) is not None and base_of(x)._alias_set is self
+            ]
+            self.members[:count], self.limit = [*map(ref, found)], 2 * len(found) + 32
         return found
 
 
@@ -236,20 +243,26 @@ def make_stale(x: StridedTensor) -> None:
 @intrinsic
 def invalidate_views(base: StridedTensor) -> None:
     """Before others get at the base's memory: its views must not keep a value of their own."""
-    for member in aliases(base):
-        if member._view is not None:
-            make_stale(member)
+    if base._alias_set is not None and base._alias_set.has_views:
+        for member in base._alias_set.living():
+            if member._view is not None:
+                make_stale(member)
 
 
 def _refresh(x: Any, storage: Storage) -> Value:
-    type, whole = storage.stored.type, x._view.base._stored.type
-    is_small = 2 * type.size < whole.size
-    is_plain = adopt(x._view.base._storage, may_copy=not is_small)
+    base = x._view.base
+    type, whole = storage.stored.type, base._storage.stored.type
+    is_large = 2 * type.size >= whole.size
+    is_plain = base._storage.backing is None or adopt(base._storage, may_copy=is_large)
+    del base  # whose references are counted next
     if is_plain and type.size == whole.size and _take_over_storage(x):
         return storage.stored
     base, ops, base_serial = x._view
     has_new_grad_fn = base._grad_fn.serial != base_serial
-    is_copied = _is_short_run(base._stored, x._strided()) if is_plain else is_small
+    if is_plain:
+        is_copied = _is_cheap_to_copy(base._storage.stored, type.size)
+    else:
+        is_copied = is_copied_alone(type, whole)
     array = host_view(x) if is_copied and not has_new_grad_fn else None
     if array is not None:
         value = from_numpy(array, type.dtype, PLACEMENT.device)
@@ -300,15 +313,22 @@ def attach_view(x: StridedTensor, base: StridedTensor, ops: tuple[ViewOp, ...]) 
     x._view = _new_tuple(View, (base, ops, base._grad_fn.serial))
     own, shared = x._storage, base._storage
     own.base, own.view_ops = shared, ops
-    _join(base, x)
+    _join(base, x).has_views = True
     if shared.backing is not None:
         make_stale(x)
 
 
-def _is_short_run(whole: Value, layout: Layout) -> bool:
-    """Whether a view is of a few positions or tokens that are cheaper to copy than to record."""
-    is_vector = len(whole.type.shape) == 1 and whole.type.dtype.is_integer
-    return is_vector and is_on_host(whole) and prod(layout.shape) <= _LONGEST_RUN and not CAPTURES
+def _is_cheap_to_copy(whole: Value, size: Any) -> bool:
+    """Whether a view is a small part of an array on the host, or a run of positions or tokens.
+
+    Its copy is an input like any other, so neither a call nor a plan depends on where it lay.
+    """
+    if whole.call is not None or CAPTURES:
+        return False
+    type: Any = whole.type
+    if type.dtype.is_integer and len(type.shape) == 1:
+        return size < type.size and size <= _LONGEST_RUN and is_on_host(whole)
+    return size <= _LARGEST_PART and 4 * size <= type.size and is_on_host(whole)
 
 
 def _can_defer(x: StridedTensor, whole: Value, spec: ViewSpec) -> bool:
@@ -317,11 +337,13 @@ def _can_defer(x: StridedTensor, whole: Value, spec: ViewSpec) -> bool:
     Recording a position that the engine has not seen takes ten times as long, and a data set's
     rows are all at such positions.
     """
+    if whole.call is not None or CAPTURES:
+        return False
     (op, attributes), layout = spec
     is_stale = x._storage.backing is not None
     if is_stale or (op is select and (op, attributes, x._storage.stored.type) not in CALLS):
-        return is_on_host(whole) and not CAPTURES
-    return whole.type.dtype.is_integer and _is_short_run(whole, layout)  # spares floats the call
+        return is_on_host(whole)
+    return op is select and _is_cheap_to_copy(whole, prod(layout.shape))
 
 
 @intrinsic
@@ -334,7 +356,7 @@ def make_view(x: S, spec: ViewSpec) -> S:
     base, ops = (x, (op,)) if x._view is None else (x._view.base, (*x._view.ops, op))
     is_untracked, storage = x._grad_fn.stopped and base._grad_fn.stopped, base._storage
     if is_untracked and (storage.backing is not None or _can_defer(x, storage.stored, spec)):
-        result = _unrecorded(kind, _array_type(layout.shape, storage.stored.type.dtype))
+        result = _unrecorded(kind, concrete_type(layout.shape, storage.stored.type.dtype))
         result._storage.backing = _StaleView(result)
     else:
         result = apply_view(kind, x, op)
@@ -439,11 +461,15 @@ def with_grad_fn(x: S, node: GradNode) -> S:
 @intrinsic
 def borrowing(kind: type[S], array: NDArray[Any], dtype: DType) -> S:
     """A tensor whose elements are those of `array`."""
-    x = _unrecorded(kind, _array_type(array.shape, dtype))
-    borrow(x._storage, array)
-    strides = tuple([stride // array.itemsize for stride in array.strides])
-    x._layout = _new_tuple(Layout, (array.shape, strides, 0, True))
+    x = _unrecorded(kind, concrete_type(array.shape, dtype))
+    x._storage.backing = Borrowed(array, writes_through=True)
+    x._layout = _numpy_layout(array.shape, array.strides, array.itemsize)
     return x
+
+
+@lru_cache(maxsize=1024)
+def _numpy_layout(shape: Shape, byte_strides: Shape, itemsize: int) -> Layout:
+    return Layout(shape, tuple([stride // itemsize for stride in byte_strides]), 0, True)
 
 
 @intrinsic
@@ -456,8 +482,9 @@ def is_borrowed(x: StridedTensor) -> bool:
 @intrinsic
 def borrowed_view(x: StridedTensor) -> NDArray[Any] | None:
     """The elements of `x` within the NumPy array that its base borrows, if it does."""
-    array = base_of(x)._storage.array
-    return None if array is None else numpy_view(array.view(), x._view.ops if x._view else ())
+    base, ops, _ = x._view or (x, (), 0)
+    backing = base._storage.backing
+    return numpy_view(backing.array.view(), ops) if type(backing) is Borrowed else None
 
 
 @intrinsic

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 from weakref import ref
 
+import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.backends.base import LOCK
+from jitloom._engine.backends.memory import HOST_POOL
 from jitloom._engine.ir.call import CALLS, call_for
 from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber, refuse_capture
 from jitloom._engine.ir.composite import Attributes
@@ -21,16 +23,21 @@ from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG, Undo
 from jitloom._engine.runtime.pending import record, tie_outputs
 from jitloom._engine.runtime.value import (
     Value,
+    elements_of,
     from_numpy,
+    host_array,
+    is_held,
+    is_on_host,
+    is_virtual,
     next_serial,
     number,
-    to_numpy,
     type_only,
 )
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS, compute
+from jitloom._engine.tensor.numpy_views import numpy_selection, selection_source
 from jitloom._engine.tensor.storage import Storage, lend
-from jitloom._engine.tensor.tape import PACKING, STOPPED, GradNode, Tracked, taped
+from jitloom._engine.tensor.tape import PACKING, STOPPED, GradNode, Tracked, taped, without_floats
 
 
 @intrinsic
@@ -79,6 +86,9 @@ class TensorBase:
 
     def _holds(self, value: Value) -> bool:
         return self._storage.stored is value
+
+    def _grad_node(self) -> GradNode:
+        return self._grad_fn
 
     def _tracked(self) -> Tracked:
         storage = self._storage
@@ -132,13 +142,24 @@ class TensorBase:
             if self._on_new_grad_fn is not None:
                 self._on_new_grad_fn(self._grad_fn)
 
-    def _read(self) -> NDArray[Any]:
-        refuse_capture("it reads the elements of an array")
+    def _on_host(self) -> NDArray[Any] | None:
+        """The elements, if that takes no flush and no transfer: to read while `LOCK` is held."""
+        storage = self._storage
+        if storage.backing is not None:
+            return storage.array
+        return host_array(storage.stored) if is_on_host(storage.stored) else None
+
+    def _read(self, convert: Callable[[NDArray[Any]], Any] = np.ndarray.copy) -> Any:
+        """`convert(elements)`, which must not keep or change them."""
+        if CAPTURES:
+            refuse_capture("it reads the elements of an array")
         with LOCK:
             value = self._storage.value
             if value.call is not None:
+                if (found := _selected(value)) is not None:
+                    return convert(found)
                 compute([value])
-            return to_numpy(value)
+            return convert(elements_of(value))
 
     def _share(self) -> NDArray[Any]:
         """An array whose writes this tensor sees, until the tensor is rebound."""
@@ -153,6 +174,18 @@ new_tensor = TensorBase._of.__func__  # type: ignore[attr-defined]
 """Outside inference mode, a front end's own `_of` adds nothing for an op's result."""
 _recent = LIVE_TENSORS.recent
 _NUMBERS = frozenset((bool, int, float))
+
+
+def _selected(value: Value) -> NDArray[Any] | None:
+    """The elements of a pending slice of an array that is stored anyway: no plan per position."""
+    source, keys = selection_source(value)
+    if not keys or source.device.pool is not HOST_POOL:
+        return None
+    if source.call is not None and is_held(source) and not is_virtual(source):
+        compute([source])
+    if not is_on_host(source) or value.call is None:
+        return None
+    return numpy_selection(host_array(source), keys).reshape(value.type.shape)
 
 
 @intrinsic
@@ -182,12 +215,14 @@ def apply(kind: type[TensorT], op: Op, operands: Sequence[Any], attributes: Attr
     values: list[Any] = []
     parents = []
     storages: Any = []
-    is_tracked = has_indices = has_constants = False
+    is_tracked = False
     for operand in operands:
-        if type(operand) is not kind and not isinstance(operand, TensorBase):
-            if operand is not None and type(operand) not in _NUMBERS:
+        if (given := type(operand)) is not kind:
+            is_array = operand is not None and given not in _NUMBERS
+            if is_array and not isinstance(operand, TensorBase):
                 operand = operand if isinstance(operand, SymbolicNumber) else kind._operand(operand)
-            if not isinstance(operand, TensorBase):
+                is_array = isinstance(operand, TensorBase)
+            if not is_array:
                 value = None if operand is None else number(operand, device)
                 key.append(value and value.type)
                 values.append(value)
@@ -201,10 +236,6 @@ def apply(kind: type[TensorT], op: Op, operands: Sequence[Any], attributes: Attr
         parents.append(parent := operand._grad_fn)
         if not parent.stopped:
             is_tracked = True
-        elif value.type.dtype.is_float:
-            has_constants = True
-        else:
-            has_indices = True
 
     call = CALLS.get(tuple(key)) or call_for(op, tuple(key[2:]), attributes)
     if call.has_0d_output and kind._has_no_0d:
@@ -212,7 +243,7 @@ def apply(kind: type[TensorT], op: Op, operands: Sequence[Any], attributes: Attr
     outputs = record(call, values, device, user_site())
     nodes: Any = None
     if is_tracked and CONTEXT.grad_enabled:
-        if not kind._saves_storages or (call.is_linear and not has_indices):
+        if not kind._saves_storages or (call.is_linear and not call.has_indices):
             storages = ()
         elif call.is_linear:  # whose gradient reads no float
             storages = [None if not x or x.stored.type.dtype.is_float else x for x in storages]
@@ -221,15 +252,17 @@ def apply(kind: type[TensorT], op: Op, operands: Sequence[Any], attributes: Attr
         else:  # the usual case of `taped` and of the node's constructor, spared their calls
             node, value = _new(GradNode), outputs[0]
             if call.is_linear:
-                values, outputs = [*map(type_only, values)], [type_only(value)]
-            node.step, node.parents, node.inputs = call, parents, values
+                node.inputs, outputs = without_floats(call, values), [type_only(value)]
+            else:
+                node.inputs = values
+            node.step, node.parents = call, parents
             node.outputs, node.storages, node.hook = outputs, storages, None
             node.serial, node.stopped = next_serial(), False
             result = new_tensor(kind, value, node)
             if storages and not call.is_linear:
                 storages.append(result._storage)
             return result
-    elif kind._tracks_by_default and not has_constants:  # from no float array, so a new leaf
+    elif kind._tracks_by_default and not call.has_floats:  # from no float array, so a new leaf
         nodes = [x and fresh_leaf(x.type.dtype) for x in outputs]
     if call.returns_tuple:
         if call.kind == "other":

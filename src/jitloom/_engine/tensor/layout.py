@@ -5,6 +5,7 @@ They decide what aliases what, and nothing else: where the elements lie is the c
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from functools import lru_cache
@@ -51,6 +52,18 @@ def axis_order(strides: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(strides)), key=lambda axis: -present[axis]))
 
 
+@intrinsic
+def is_descending(strides: Sequence[int]) -> bool:
+    """Whether `axis_order` leaves the axes as they are."""
+    last = math.inf
+    for stride in strides:
+        present = stride if type(stride) is int else stride.hint  # type: ignore[attr-defined]
+        if present > last:
+            return False
+        last = present
+    return True
+
+
 @_cached
 def is_dense(shape: Shape, strides: Shape, order: Shape | None = None) -> bool:
     steps = zip(shape, strides, dense(shape, True, order).strides, strict=True)
@@ -71,8 +84,9 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 @_cached
-def dense_like(shape: Shape, strides: Shape, is_known: bool) -> Layout | None:
+def dense_like(operand: Layout) -> Layout | None:
     """The layout of an element-wise result, which keeps its operand's order of axes."""
+    shape, strides, _, is_known = operand
     if is_known and is_dense(shape, strides):
         return dense(shape)
     order = axis_order(strides)

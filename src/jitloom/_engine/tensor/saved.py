@@ -23,13 +23,13 @@ from jitloom._engine.ir.capture import capturing, refuse_capture
 from jitloom._engine.ops.traits import NO, OTHER, SAME, SAVES, Saved, Saves
 from jitloom._engine.purity import impure, intrinsic
 from jitloom._engine.runtime.pending import record
-from jitloom._engine.runtime.value import Value, from_numpy
+from jitloom._engine.runtime.value import Value, elements_of, from_numpy
 from jitloom._engine.tensor.aliasing import S, StridedTensor
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.flushing import compute
-from jitloom._engine.tensor.storage import Storage, elements_of, same_bytes
+from jitloom._engine.tensor.numpy_views import ViewOp, numpy_view
+from jitloom._engine.tensor.storage import Storage, is_copied_alone, same_bytes
 from jitloom._engine.tensor.tape import STOPPED, GradNode, ancestry
-from jitloom._engine.tensor.view_ops import ViewOp, numpy_view
 
 _UNDECLARED = Saves()
 
@@ -208,7 +208,7 @@ def _updated(node: GradNode, call: Call, position: int, old: Value, saved: Saved
 def _current(storage: Storage) -> Value:
     """Its present value, even if it is of a view that no longer lives."""
     base, type = storage.base or storage, storage.stored.type
-    if base.array is not None and 2 * type.size < base.stored.type.size:  # type: ignore[operator]
+    if base.array is not None and storage.view_ops and is_copied_alone(type, base.stored.type):
         part = numpy_view(base.array, storage.view_ops)
         if part is not None:
             return from_numpy(part, type.dtype, PLACEMENT.device)

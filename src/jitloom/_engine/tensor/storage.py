@@ -28,11 +28,11 @@ from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.value import (
     Value,
     computed,
+    elements_of,
     from_numpy,
     host_array,
     is_on_host,
     next_serial,
-    to_numpy,
 )
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.flushing import compute
@@ -164,6 +164,12 @@ class Borrowed:
                     self.snapshot = value
 
 
+def is_copied_alone(part: ArrayType, whole: ArrayType) -> bool:
+    """Whether a view of borrowed memory is read by itself, rather than from a snapshot of all."""
+    size: Any = part.size
+    return size * part.dtype.itemsize <= SMALL_BYTES or bool(2 * size < whole.size)
+
+
 @intrinsic
 def borrow(storage: Storage, array: Array, *, writes_through: bool = True) -> None:
     """From now on the storage's elements are those of `array`."""
@@ -240,12 +246,6 @@ def write_into(array: Array, value: Value, before: Value | None = None) -> None:
         compute([value])
         new = elements_of(value)
         np.copyto(array, new, where=before is None or _bits(new) != _bits(elements_of(before)))
-
-
-@intrinsic
-def elements_of(value: Value) -> Array:
-    """The elements of a computed value, to read only."""
-    return host_array(value) if is_on_host(value) else to_numpy(value)
 
 
 def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> Order | None:
@@ -335,10 +335,15 @@ def lend(
             refuse_capture("it reads the elements of an array")
             return array
         compute([storage.stored])
-        type = storage.stored.type
-        strides = dense(type.shape).strides if strides is None else strides
-        nbytes = span(type.shape, strides) * type.dtype.itemsize
-        if nbytes <= SMALL_BYTES and not storage.has_address:
+        type: Any = storage.stored.type
+        in_rows = dense(type.shape).strides
+        strides = in_rows if strides is None else strides
+        is_row_major = strides == in_rows
+        nbytes = (type.size if is_row_major else span(type.shape, strides)) * type.dtype.itemsize
+        is_copied = nbytes <= SMALL_BYTES and not storage.has_address
+        if is_copied and is_row_major:
+            array = elements_of(storage.stored).copy()
+        elif is_copied:
             array = strided_over(np.empty(nbytes, np.uint8), type, strides)
             array[...] = elements_of(storage.stored)
         else:

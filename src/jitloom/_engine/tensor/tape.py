@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -10,7 +11,7 @@ from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.value import Value, next_serial, type_only
-from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 
 Tracked: TypeAlias = "tuple[Value, GradNode]"
 Rule: TypeAlias = "Callable[[list[Tracked | None]], Sequence[Tracked | None]]"
@@ -83,13 +84,28 @@ PACKING: list[Any] = []
 """The `saved_hooks` of all threads, which is quicker to test than one thread's context."""
 
 
+@lru_cache(maxsize=4096)
+def stand_ins(call: Call) -> tuple[Value | None, ...]:
+    """For each operand that is an array of floats, a value that has only its type."""
+    types = [x if x and x.dtype.is_float and not x.weak else None for x in call.operands]
+    return tuple([type and Value(None, (), type, PLACEMENT.device, None) for type in types])
+
+
+def without_floats(call: Call, inputs: Sequence[Any]) -> Sequence[Any]:
+    """What a linear call saves. Its gradient reads no array of floats, so those can be freed."""
+    blanks = stand_ins(call)
+    if None not in blanks:
+        return blanks
+    return [blanks[position] or value for position, value in enumerate(inputs)]
+
+
 def taped(
     call: Call, parents: Sequence[GradNode], inputs: Any, outputs: Any, storages: Any = ()
 ) -> list[GradNode]:
     """A node for each output of `call`."""
     saved = inputs
     if call.is_linear:
-        saved, outputs = [*map(type_only, inputs)], [*map(type_only, outputs)]
+        saved, outputs = without_floats(call, inputs), [*map(type_only, outputs)]
     step = GradNode(call, parents, saved, outputs, storages)
     is_usual = not call.returns_tuple and outputs[0].type.dtype.is_float
     nodes = [step] if is_usual else output_nodes(step)

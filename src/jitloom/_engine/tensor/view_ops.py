@@ -1,4 +1,4 @@
-"""View ops: how to apply them, how to write back through them, and the same views in NumPy.
+"""View ops: how to apply them, and how to write back through them.
 
 Each is an ordinary composite, so a view that is only read costs nothing extra.
 """
@@ -7,30 +7,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
-from operator import mul
 from typing import Any, TypeAlias
-
-import numpy as np
-from numpy.lib.stride_tricks import as_strided, sliding_window_view
-from numpy.typing import NDArray
 
 from jitloom._engine.ir.call import CALLS
 from jitloom._engine.ir.capture import CAPTURES
-from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.dtypes import INT64
-from jitloom._engine.ops import creation, indexing, manipulation, shapes
+from jitloom._engine.ops import creation, indexing, shapes
 from jitloom._engine.ops.elementwise import UNARY
-from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
+from jitloom._engine.ops.indexing import LOOKUP
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import type_only
 from jitloom._engine.tensor.base import TensorT, apply, new_tensor
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom._engine.tensor.layout import Layout
-from jitloom._engine.tensor.tape import STOPPED, GradNode
+from jitloom._engine.tensor.numpy_views import ViewOp
+from jitloom._engine.tensor.tape import STOPPED, GradNode, stand_ins
 
-ViewOp: TypeAlias = tuple[Composite[..., Any], Attributes]
 ViewSpec: TypeAlias = tuple[ViewOp, Layout]
 """A view op, and the layout of its result."""
 
@@ -55,7 +48,7 @@ def apply_view(kind: type[TensorT], x: TensorT, view_op: ViewOp) -> TensorT:
     (moved,) = record(call, [value], PLACEMENT.device, value.site)
     node = STOPPED
     if not x._grad_fn.stopped and CONTEXT.grad_enabled:  # it is linear, so saves no elements
-        node = GradNode(call, (x._grad_fn,), (type_only(value),), (type_only(moved),))
+        node = GradNode(call, (x._grad_fn,), stand_ins(call), (type_only(moved),))
     return new_tensor(kind, moved, node)  # type: ignore[no-any-return]
 
 
@@ -103,47 +96,3 @@ def _scattered(kind: type[TensorT], base: TensorT, ops: Sequence[ViewOp], new: T
     operands = _reshaped(kind, base, flat), new, places
     written = apply(kind, indexing.update, operands, (("key", (LOOKUP,)), ("op", "set")))
     return _storable(kind, _reshaped(kind, written, shape))
-
-
-def numpy_view(array: NDArray[Any], ops: Sequence[ViewOp]) -> NDArray[Any] | None:
-    """The same view of a NumPy array, or None if NumPy cannot give it without a copy."""
-    for op, attributes in ops:
-        setting: Any = attributes[0][1] if attributes else None
-        if op is indexing.select:
-            array = array[_subscripts(setting)]
-        elif op is shapes.permute:
-            array = array.transpose(setting)
-        elif op is shapes.reshape:
-            before, array = array, array.reshape(setting)
-            if array.size and not np.may_share_memory(before, array):
-                return None
-        elif op is shapes.expand:
-            kept = [n != 1 for n in array.shape]
-            strides = [0] * (len(setting) - array.ndim) + [*map(mul, array.strides, kept)]
-            array = as_strided(array, setting, strides)
-        elif op is manipulation.diagonal:
-            found = array.diagonal(setting, *attributes[1][1])
-            found.flags.writeable = array.flags.writeable
-            array = found
-        elif op is shapes.sliding_windows:
-            size, step = attributes[1][1], attributes[2][1]
-            windows = sliding_window_view(array, size, setting, writeable=array.flags.writeable)
-            array = windows[(*[slice(None)] * setting, slice(None, None, step))]
-        elif op is shapes.strided:
-            strides = [step * array.strides[0] for step in attributes[1][1]]
-            array = as_strided(array[attributes[2][1] :], setting, strides)
-        else:
-            return None
-    return array
-
-
-@lru_cache(maxsize=1024)
-def _subscripts(key: Key) -> tuple[Any, ...]:
-    return *map(_subscript, key), ...
-
-
-def _subscript(entry: Any) -> Any:
-    if type(entry) is tuple:
-        start, count, step = entry
-        return slice(start, start + count * step, step)
-    return slice(None) if entry is WHOLE else entry

@@ -146,21 +146,21 @@ class VarBase(TensorBase, Generic[V]):
     @property
     def shape(self) -> NanoVector:
         """The extent of each axis. A scalar has [1]."""
-        return NanoVector(self._stored.type.shape)
+        return NanoVector(self._storage.stored.type.shape)
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return len(self._stored.type.shape)
+        return len(self._storage.stored.type.shape)
 
     @property
     def dtype(self) -> NanoString[V]:
         """The type of the elements. It equals its name, as in `x.dtype == "float32"`."""
-        return _NANO_STRINGS[self._stored.type.dtype]
+        return _NANO_STRINGS[self._storage.stored.type.dtype]
 
     def numel(self) -> int:
         """The number of elements."""
-        return self._stored.type.size  # type: ignore[return-value]
+        return self._storage.stored.type.size  # type: ignore[return-value]
 
     def dim(self) -> int:
         """The number of axes."""
@@ -176,7 +176,7 @@ class VarBase(TensorBase, Generic[V]):
         return v.shape if dim is None else v.shape[axis_in("size", v, dim)]
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return self._storage.stored.type.shape[0]
 
     @impure
     def name(self, s: str | None = None) -> Any:
@@ -208,14 +208,14 @@ class VarBase(TensorBase, Generic[V]):
     @impure
     def tolist(x: V) -> Any:
         """The elements as nested lists."""
-        return x._read().tolist()
+        return x._read(np.ndarray.tolist)
 
     @impure
     def item(x: V) -> Any:
         """The only element, as a Python number."""
         if x.numel() != 1:
             raise ShapeError(f"item needs exactly one element, but the Var has shape {x.shape}.")
-        return x._read().item()
+        return x._read(np.ndarray.item)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         array = self.data if copy is False else self.numpy()
@@ -287,7 +287,7 @@ class VarBase(TensorBase, Generic[V]):
 
 @pure
 def record(op: Composite[..., Any], /, *operands: Any, **attributes: Any) -> Any:
-    return apply(VarBase._Var, op, operands, tuple(attributes.items()))
+    return apply(VarBase._Var, op, operands, tuple(attributes.items()) if attributes else ())
 
 
 @pure

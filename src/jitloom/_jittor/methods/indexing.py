@@ -31,6 +31,7 @@ from jitloom._engine.ops.indexing import (
 )
 from jitloom._engine.purity import pure
 from jitloom._engine.tensor.base import TensorBase, apply
+from jitloom._engine.tensor.host_indexing import nonzero_on_host, take_on_host
 from jitloom._jittor.arguments import DTypeLike, axis_in, check_fits, index_dtype, ints
 from jitloom._jittor.methods.base import VarBase, VarLike, as_var, record, record_all
 from jitloom._jittor.methods.elementwise import Elementwise
@@ -59,6 +60,11 @@ def _array_subscript(item: Any) -> Any:
     return array if array.ndim else int(array)
 
 
+def _is_mask(item: Any) -> bool:
+    is_var = isinstance(item, TensorBase)
+    return item._storage.stored.type.dtype is BOOL if is_var else item.dtype.kind == "b"
+
+
 def _positions(given: Any, axis: int, extent: int) -> Any:
     """An ndarray is on the host, so it is checked at once."""
     if isinstance(given, VarBase):
@@ -71,10 +77,11 @@ def _positions(given: Any, axis: int, extent: int) -> Any:
 
 def _coordinates(x: V, dtype: DTypeLike = "int32") -> tuple[V, ...]:
     """For each axis, the coordinates of the elements that are not zero."""
+    target = index_dtype("where", dtype, max(x._stored.type.shape))
+    if (found := nonzero_on_host(VarBase._Var, x)) is not None:
+        return tuple([VarBase._Var._from_numpy(row, target) for row in found])
     count = record(sorting.count_nonzero, x).item()
-    return record_all(
-        sorting.nonzero, x, count=count, dtype=index_dtype("where", dtype, max(x.shape))
-    )
+    return record_all(sorting.nonzero, x, count=count, dtype=target)
 
 
 def _parse(x: V, subscript: Any) -> tuple[Key, Sequence[V]]:
@@ -89,7 +96,7 @@ def _parse(x: V, subscript: Any) -> tuple[Key, Sequence[V]]:
         item = given if type(given) in _BASIC else _array_subscript(given)
         if type(item) in _BASIC:
             marks.append(item)
-        elif item.dtype == "bool":
+        elif _is_mask(item):
             marks.append(MaskOf(tuple(item.shape)))
             lookups += _coordinates(item) if isinstance(item, TensorBase) else item.nonzero()
         else:
@@ -185,6 +192,8 @@ class Indexing(Reductions[V]):
         if isinstance(slices, np.integer):
             return Indexing.getitem(x, int(slices))
         key, lookups = _parse(x, slices)
+        if lookups and (found := take_on_host(VarBase._Var, x, key, lookups)) is not None:
+            return found
         return apply(VarBase._Var, indexing.select, (x, *lookups), (("key", key),))
 
     __getitem__ = slice_var = getitem

@@ -19,9 +19,9 @@ from jitloom._engine.tensor import layout as _layout
 from jitloom._engine.tensor.aliasing import base_of
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.layout import Layout
+from jitloom._engine.tensor.numpy_views import ViewOp
 from jitloom._engine.tensor.saved import note_replay
 from jitloom._engine.tensor.tape import GradNode
-from jitloom._engine.tensor.view_ops import ViewOp
 from jitloom._pickle_paths import stored
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops import dispatch, manipulation

@@ -27,6 +27,7 @@ from jitloom._engine.ops.shapes import overwrite
 from jitloom._engine.tensor import aliasing
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.flushing import compute
+from jitloom._engine.tensor.host_indexing import take_on_host
 from jitloom._engine.tensor.saved import saving
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.autocast import CUDA_PROMOTE, Policy, rounded_once
@@ -34,18 +35,19 @@ from jitloom.torch._ops.creation import arange
 from jitloom.torch._ops.manipulation import broadcast_shapes, broadcast_tensors
 from jitloom.torch._ops.registry import function, method, operation
 from jitloom.torch._ops.sorting import nonzero_indices
-from jitloom.torch._tensor import exchange, view_specs, views
-from jitloom.torch._tensor.memory_formats import laid_out_by_index
+from jitloom.torch._tensor import view_specs, views
+from jitloom.torch._tensor.memory_formats import is_reordered, laid_out_by_index
 from jitloom.torch._tensor.recording import Op, Operand, axis_in, laid_out_like, record, shape_of
 from jitloom.torch._tensor.sparse_gradients import note_lookup
 from jitloom.torch._tensor.tensor import Tensor
 
 _BASIC = frozenset((int, slice, type(None), type(...)))
+_MASKS = BOOL, UINT8
 _NOT_NUMBERS = Tensor, Sequence, np.ndarray, slice, type(None), type(...)
 
 
 def _is_mask(item: Any) -> bool:
-    return isinstance(item, Tensor) and item._stored.type.dtype in (BOOL, UINT8)
+    return isinstance(item, Tensor) and item._storage.stored.type.dtype in _MASKS
 
 
 def _is_false(item: Any) -> bool:
@@ -56,9 +58,10 @@ def _is_false(item: Any) -> bool:
 def _subscript(item: Any) -> Any:
     """Something basic, or a tensor or an ndarray of integers or booleans."""
     if isinstance(item, Tensor):
-        if item._stored.type.dtype.is_float:
+        type = item._storage.stored.type
+        if type.dtype.is_float:
             raise index_error(f"a subscript must be integers or booleans, but got {item.dtype}")
-        return item if item.ndim or _is_mask(item) else int(item)
+        return item if type.shape or _is_mask(item) else int(item)
     if isinstance(item, list | tuple) and any(isinstance(each, Tensor) for each in item):
         item = [each.tolist() if isinstance(each, Tensor) else each for each in item]
     array = np.asarray(item)
@@ -110,26 +113,29 @@ def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
     items, shape = _items(subscript), shape_of(x)
     if _is_basic(items):
         return resolve(items, shape), ()
-    marks, lookups = [], []
+    marks, lookups, has_arrays = [], [], False
     for given in items:
         item = given if type(given) in _BASIC else _subscript(given)
-        if type(item) is slice and item.step is not None and operator.index(item.step) < 1:
-            raise ValueError(f"The step of a slice must be positive, but got {item.step}.")
         if type(item) in _BASIC:
+            if type(item) is slice and item.step is not None and operator.index(item.step) < 1:
+                raise ValueError(f"The step of a slice must be positive, but got {item.step}.")
             marks.append(item)
-        elif not (_is_mask(item) or item.dtype == np.bool_):
+            continue
+        is_tensor = isinstance(item, Tensor)
+        has_arrays |= not is_tensor
+        if not (_is_mask(item) if is_tensor else item.dtype == np.bool_):
             marks.append(LOOKUP)
             lookups.append(item)
         elif item.ndim:
-            marks.append(MaskOf(tuple(item.shape)))
-            lookups += nonzero_indices(item) if isinstance(item, Tensor) else item.nonzero()
+            marks.append(MaskOf(shape_of(item) if is_tensor else item.shape))
+            lookups += nonzero_indices(item) if is_tensor else item.nonzero()
         elif item:
             marks.append(None)
         else:
             raise index_error("jitloom does not have False beside other subscripts yet")
     key = resolve(marks, shape)
-    if not lookups:
-        return key, ()
+    if not has_arrays:
+        return key, lookups
     entries = [entry for entry in key if entry is not None]
     axes = [axis for axis, entry in enumerate(entries) if entry is LOOKUP]
     return key, [_index_tensor(each, n, shape[n]) for each, n in zip(lookups, axes, strict=True)]
@@ -137,20 +143,29 @@ def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
 
 @method(linear=True)
 def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
-    layout = input._strided()
     items = subscript if type(subscript) is tuple else (subscript,)
     if _is_basic(items):
+        layout = input._strided()
         return aliasing.make_view(input, view_specs.select(layout, resolve(items, layout.shape)))
-    if _is_false(subscript):
-        return input[None][:0].clone()
+    if subscript is False or _is_mask(subscript):
+        if _is_false(subscript):
+            return input[None][:0].clone()
+        if subscript.ndim > 1 and _can_flatten(input, subscript):  # one index for all its axes
+            rows = views.flatten(input, 0, subscript.ndim - 1)
+            return _saving_masks(__getitem__(rows, views.flatten(subscript)), subscript)
     key, lookups = _parse(input, subscript)
     if lookups:
-        rows = exchange.gather_rows(input, key, lookups)
-        found = record(indexing.select, input, *lookups, key=key) if rows is None else rows
-        return _saving_masks(laid_out_by_index(found, input, key, lookups), subscript)
-    view = aliasing.make_view(input, view_specs.select(layout, key))
+        found = take_on_host(Tensor, input, key, lookups)
+        if found is None:
+            found = _saving_masks(record(indexing.select, input, *lookups, key=key), subscript)
+        return laid_out_by_index(found, input, key, lookups)
+    view = aliasing.make_view(input, view_specs.select(input._strided(), key))
     has_mask = any(type(item) in (bool, np.bool_) or _is_mask(item) for item in _items(subscript))
     return view.clone() if has_mask else view
+
+
+def _can_flatten(x: Tensor, mask: Tensor) -> bool:
+    return shape_of(mask) == shape_of(x)[: mask.ndim] and not is_reordered(x)
 
 
 def checked_value(x: Tensor, value: Any) -> Any:
@@ -313,7 +328,8 @@ def _index_vector(who: str, index: Tensor) -> Tensor:
     if not index._stored.type.dtype.is_integer:
         raise DTypeError(f"{who} takes indices as integers, but got {index.dtype}.")
     is_like_a_mask = index._stored.type.dtype is UINT8
-    return (index.long() if is_like_a_mask else index).reshape(index.numel())
+    index = index.long() if is_like_a_mask else index
+    return index if index.ndim else index[None]
 
 
 @operation(linear=True, exact_out=True, separate_out=True)

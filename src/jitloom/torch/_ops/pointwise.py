@@ -11,6 +11,7 @@ from jitloom._engine.ops import activations, elementwise, special
 from jitloom._engine.ops.checks import checked
 from jitloom._engine.ops.elementwise import BINARY, UNARY
 from jitloom._engine.tensor.base import TensorBase, apply
+from jitloom._engine.tensor.layout import dense_like
 from jitloom._engine.tensor.saved import saving
 from jitloom.torch import return_types
 from jitloom.torch._ops.autocast import CUDA_FP32
@@ -31,14 +32,16 @@ def pointwise(op: Op, *operands: Any, attributes: Attributes = ()) -> Tensor:
         and not any(isinstance(x, Tensor) and x.is_floating_point() for x in operands)
     ):
         result = apply(Tensor, op, [*map(_in_default_dtype, operands)], attributes)
+    made = result._storage.stored.type
     for x in operands:
         if isinstance(x, Tensor):
             own, layout = x._storage.stored.type, x._layout
-            if own is result._storage.stored.type or own.shape == result._storage.stored.type.shape:
+            if own is made or own.shape == made.shape:
                 if layout is None:
                     return result
                 if 0 not in layout.strides:
-                    return laid_out_like(result, x)
+                    result._layout = dense_like(layout)
+                    return result
             return laid_out_by(result, *operands)
     return result
 

@@ -9,6 +9,7 @@ from typing import Any
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import INT32, INT64
 from jitloom._engine.ops import sorting, statistics
+from jitloom._engine.tensor.host_indexing import nonzero_on_host
 from jitloom.torch import return_types
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.autocast import CPU_FP32
@@ -131,14 +132,19 @@ _register_quantiles("nan", skips_nan=True)
 def nonzero_indices(x: Tensor) -> tuple[Tensor, ...]:
     """The indices along each axis of the nonzero elements. Counting them flushes."""
     x = x if x.ndim else x[None]
+    if (found := nonzero_on_host(Tensor, x)) is not None:
+        return tuple([Tensor._from_numpy(found[axis], INT64) for axis in range(len(found))])
     count = record(sorting.count_nonzero, x).item()
     return record_all(sorting.nonzero, x, count=count, dtype=INT64)
 
 
 @operation("argwhere")
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
-    found = nonzero_indices(input)
-    return found if as_tuple else column_major(stack(found, 1)[:, : input.ndim].clone())
+    if as_tuple:
+        return nonzero_indices(input)
+    if input.ndim and (found := nonzero_on_host(Tensor, input)) is not None:
+        return column_major(Tensor._from_numpy(found.T, INT64))
+    return column_major(stack(nonzero_indices(input), 1)[:, : input.ndim].clone())
 
 
 @operation()

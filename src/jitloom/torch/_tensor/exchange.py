@@ -10,13 +10,11 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from jitloom._alias import front_end
-from jitloom._engine.backends.base import LOCK, no_data
+from jitloom._engine.backends.base import LOCK, META, no_data
 from jitloom._engine.errors import DTypeError, GradientError, ShapeError
-from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops import shapes
-from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
 from jitloom._engine.purity import impure
 from jitloom._engine.tensor import aliasing, storage
 from jitloom._engine.tensor import layout as _layout
@@ -60,18 +58,20 @@ def peek_elements(x: Tensor) -> NDArray[Any]:
 
 
 def _read(x: Tensor, convert: Callable[[NDArray[Any]], Any]) -> Any:
-    base = aliasing.base_of(x)
-    held = base._stored  # so that no other thread's flush reuses its memory meanwhile
-    found = aliasing.host_view(x)
-    return convert(elements(x) if found is None or base._stored is not held else found)
+    base = x if x._view is None else x._view.base
+    held = base._storage.stored  # so that no other thread's flush reuses its memory meanwhile
+    found = None if held.call is not None else aliasing.host_view(x)
+    if found is not None and base._storage.stored is held:
+        return convert(found)
+    return x._read(convert) if x._parts is None else convert(elements(x))
 
 
 @impure
 def shared_array(x: Tensor) -> NDArray[Any]:
     """An array over the tensor's own memory, or a copy where that holds negated elements."""
-    if x.is_meta:
+    if META.is_in_use and x.is_meta:
         no_data()
-    if aliasing.negations(x):
+    if (x._view or x._parts) and aliasing.negations(x):
         return np.array(elements(x))
     with LOCK:
         if x._parts is not None:
@@ -79,8 +79,8 @@ def shared_array(x: Tensor) -> NDArray[Any]:
         base = aliasing.base_of(x)
         if base._storage.backing is None:
             aliasing.invalidate_views(base)
-        storage.lend(base._storage, base._strided().strides)
-        found = aliasing.borrowed_view(x)
+        whole = storage.lend(base._storage, base._layout and base._layout.strides)
+        found = whole.view() if base is x else aliasing.borrowed_view(x)
     if found is None:
         raise ShapeError(
             f"No strides describe this view of shape {list(x.shape)}.",
@@ -189,15 +189,15 @@ def as_var(input: Tensor) -> Any:
 @method()
 @impure
 def tolist(input: Tensor) -> Any:
-    return _read(input, lambda array: array.tolist())
+    return _read(input, np.ndarray.tolist)
 
 
 @method()
 @impure
 def item(input: Tensor) -> Any:
-    if numel(input) != 1:
+    if input._storage.stored.type.size != 1:
         raise ShapeError(f"A tensor of {numel(input)} elements cannot be turned into one number.")
-    return _read(input, lambda array: array.item())
+    return _read(input, np.ndarray.item)
 
 
 for _kind in (bool, int, float, complex):
@@ -210,7 +210,7 @@ def __index__(input: Tensor) -> int:  # noqa: N807
     type = input._stored.type
     if type.dtype.is_float or type.size != 1:
         raise DTypeError(f"Only one integer can be used as an index, but got {type}.")
-    return int(_read(input, lambda array: array.item()))
+    return int(_read(input, np.ndarray.item))
 
 
 @operation()
@@ -242,19 +242,6 @@ def fold_integers(function: Callable[[int, int], int], left: Any, right: Any) ->
     if a is None or b is None or (result := function(a, b)).bit_length() > 63:
         return None
     return aliasing.borrowing(Tensor, np.array(result, np.int64), INT64)
-
-
-def gather_rows(x: Tensor, key: Key, lookups: Sequence[Tensor]) -> Tensor | None:
-    """`x[positions]` of borrowed memory, such as a data set, without a snapshot of all of it."""
-    if aliasing.base_of(x)._storage.array is None or len(lookups) > 1 or CAPTURES:
-        return None
-    takes_rows = key[0] is LOOKUP and all(entry is WHOLE for entry in key[1:])
-    if not takes_rows or x.requires_grad or (array := aliasing.host_view(x)) is None:
-        return None
-    try:
-        return Tensor._from_numpy(array[lookups[0]._read()], x._stored.type.dtype)
-    except IndexError:  # the recorded op explains what is wrong
-        return None
 
 
 def join_on_host(join: Callable[..., Any], parts: Sequence[Tensor], axis: int) -> Tensor | None:

@@ -14,7 +14,14 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
 from jitloom._engine.ops.products import parse_equation
-from jitloom._engine.tensor.layout import Layout, axis_order, dense, is_dense, selected
+from jitloom._engine.tensor.layout import (
+    Layout,
+    axis_order,
+    dense,
+    is_dense,
+    is_descending,
+    selected,
+)
 from jitloom.torch._tensor import dtypes
 from jitloom.torch._tensor.tensor import Tensor
 
@@ -41,7 +48,9 @@ def with_axis_order(result: Tensor, order: Shape) -> Tensor:
 def is_reordered(x: Any) -> bool:
     """A quick test, which is false for nearly all tensors, and for numbers."""
     layout = getattr(x, "_layout", None)
-    return layout is not None and not (layout.is_known and is_dense(layout.shape, layout.strides))
+    if layout is None or is_descending(layout.strides):
+        return False
+    return not (layout.is_known and is_dense(layout.shape, layout.strides))
 
 
 def has_channels_last(x: Tensor, ranks: Sequence[int] = (4, 5)) -> bool:

@@ -55,8 +55,8 @@ def as_floats(x: Tensor) -> Tensor:
 def laid_out_like(result: Tensor, x: Tensor) -> Tensor:
     """Give an element-wise result the order of axes that its operand has."""
     layout = x._layout
-    if layout is not None and layout.shape == result._stored.type.shape:
-        result._layout = dense_like(layout.shape, layout.strides, layout.is_known)
+    if layout is not None and layout.shape == result._storage.stored.type.shape:
+        result._layout = dense_like(layout)
     return result
 
 
@@ -95,8 +95,12 @@ def axes_in(who: str, x: Tensor, dim: Dims) -> tuple[int, ...] | None:
     """The axes to reduce; None for all of them."""
     if dim is None:
         return None
-    axes = tuple([axis_in(who, x, each) for each in ints(who, dim)])
-    return axes if axes and x._stored.type.shape else None
+    shape = x._storage.stored.type.shape
+    if type(dim) is int:
+        axes: tuple[int, ...] = (axis_among(who, shape, dim),)
+    else:
+        axes = tuple([axis_among(who, shape, each) for each in ints(who, dim)])
+    return axes if axes and shape else None
 
 
 def tensors_in(who: str, tensors: Any) -> Sequence[Tensor]:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from jitloom._engine.ir.node import ArrayType, Shape
 from jitloom._engine.tensor import layout
 from jitloom._engine.tensor.layout import Layout, span
+from jitloom._engine.tensor.numpy_views import numpy_view
 from jitloom._engine.tensor.tape import STOPPED
-from jitloom._engine.tensor.view_ops import numpy_view
 from jitloom.checkpoint import _tensor as stored
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged
 from jitloom.checkpoint._export import ForeignGlobal, Reduce
