@@ -86,19 +86,21 @@ def test_a_call_in_a_file_is_refused(allowed, tmp_path):
     ("writer", "reader"), [(ours, real_torch), (real_torch, ours), (ours, ours)]
 )
 @pytest.mark.filterwarnings("ignore:.*[sS]parse")
-def test_a_sparse_tensor_stays_sparse(writer, reader):
-    writer.save(
-        writer.sparse_coo_tensor([[0, 1, 1], [2, 0, 0]], [1.0, 2, 3], (2, 4)), f := io.BytesIO()
-    )
+@pytest.mark.parametrize(
+    ("layout", "count"), [("sparse_coo", 3), ("sparse_csr", 2), ("sparse_csc", 2)]
+)
+def test_a_sparse_tensor_stays_sparse(writer, reader, layout, count):
+    matrix = writer.sparse_coo_tensor([[0, 1, 1], [2, 0, 0]], [1.0, 2, 3], (2, 4))
+    writer.save(getattr(matrix, f"to_{layout}")(), f := io.BytesIO())
     loaded = reader.load(io.BytesIO(f.getvalue()))
-    assert (loaded.is_sparse, loaded._nnz()) == (True, 3)
+    assert (loaded.layout, loaded._nnz()) == (getattr(reader, layout), count)
     assert loaded.to_dense().tolist() == [[0, 0, 1, 0], [5, 0, 0, 0]]
 
 
 @pytest.mark.parametrize(
     "encode",
     [
-        lambda x: x.to_sparse_csr(),
+        lambda x: x.to_sparse_bsr((1, 1)),
         lambda x: x.to_sparse(1),
         lambda x: real_torch.quantize_per_tensor(x, 0.5, 0, real_torch.qint8),
     ],

@@ -304,7 +304,7 @@ def test_autocast_leaves_complex_products_alone(on_reference):
 
 
 def test_a_missing_name_says_that_it_is_missing():
-    with pytest.raises(AttributeError, match=r"jitloom does not have torch\.sparse_csr_tensor yet"):
-        _ = jitloom.torch.sparse_csr_tensor
-    with pytest.raises(AttributeError, match=r"jitloom does not have Tensor\.to_sparse_csr yet"):
-        _ = jitloom.torch.ones(1).to_sparse_csr
+    with pytest.raises(AttributeError, match=r"jitloom does not have torch\.sparse_bsr_tensor yet"):
+        _ = jitloom.torch.sparse_bsr_tensor
+    with pytest.raises(AttributeError, match=r"jitloom does not have Tensor\.chalf yet"):
+        _ = jitloom.torch.ones(1).chalf

@@ -38,6 +38,8 @@ m.nonzero_static(size=3), m.nonzero_static(size=10, fill_value=7), v[0].nonzero_
 *torch.gradient(a), *torch.gradient(a, spacing=[v.exp().cumsum(0)], dim=[1], edge_order=2)
 *torch.gradient(n[:3], spacing=0.5, edge_order=2)
 torch.cumulative_trapezoid(a, v), torch.cumulative_trapezoid(n[:3], dx=2)
+torch.sym_max(1, 2.0), torch.sym_min(1, 2.0), torch.sym_int(2.5), torch.sym_sum([1, 2]), torch.sym_ite(False, 1, 2), torch.sym_not(0), torch.sym_float(1)
+torch._softmax_backward_data(a, a.softmax(1), 1, a.dtype), torch._log_softmax_backward_data(a, a.log_softmax(0), 0, a.dtype)
 torch.gcd(n, n[:, None]), n[:3].int().lcm(n[:3, None].int())
 F.multilabel_margin_loss(a, torch.tensor([[3, 0, -1, 1], [-1, 0, 0, 0], [1, 1, 2, -1]]), reduction="none")
 torch.nn.MultiLabelMarginLoss()(v, torch.tensor([2, -1, 0, 0]))

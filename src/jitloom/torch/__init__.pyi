@@ -48,6 +48,9 @@ from jitloom.torch._ops.settings import set_num_interop_threads as set_num_inter
 from jitloom.torch._ops.settings import set_num_threads as set_num_threads
 from jitloom.torch._ops.settings import use_deterministic_algorithms as use_deterministic_algorithms
 from jitloom.torch._ops.spectral import istft as istft, stft as stft
+from jitloom.torch._ops.symbolic import sym_float as sym_float, sym_fresh_size as sym_fresh_size, sym_int as sym_int
+from jitloom.torch._ops.symbolic import sym_ite as sym_ite, sym_max as sym_max, sym_min as sym_min, sym_not as sym_not
+from jitloom.torch._ops.symbolic import sym_sqrt as sym_sqrt, sym_sum as sym_sum
 from jitloom.torch._ops.top_level_forms import bartlett_window as bartlett_window, batch_norm as batch_norm
 from jitloom.torch._ops.top_level_forms import chain_matmul as chain_matmul, cholesky as cholesky
 from jitloom.torch._ops.top_level_forms import cholesky_inverse as cholesky_inverse, cholesky_solve as cholesky_solve
@@ -116,7 +119,10 @@ from jitloom.torch.nn.functional import prelu as prelu, rms_norm as rms_norm, rr
 from jitloom.torch.nn.functional import threshold as threshold
 from jitloom.torch.return_types import ValuesAndIndices
 from jitloom.torch.serialization import load as load, save as save
-from jitloom.torch.sparse import sparse_coo_tensor as sparse_coo_tensor, spmm as spmm, to_sparse as to_sparse
+from jitloom.torch.sparse import sparse_coo_tensor as sparse_coo_tensor, sparse_csc_tensor as sparse_csc_tensor
+from jitloom.torch.sparse import sparse_csr_tensor as sparse_csr_tensor, spmm as spmm, to_sparse as to_sparse
+from jitloom.torch.sparse import to_sparse_coo as to_sparse_coo, to_sparse_csc as to_sparse_csc
+from jitloom.torch.sparse import to_sparse_csr as to_sparse_csr
 from jitloom.torch.storage import UntypedStorage as UntypedStorage, untyped_storage as untyped_storage
 from jitloom.torch.version import __version__ as __version__
 from numpy.typing import NDArray

@@ -76,8 +76,9 @@ def _export(saver: Saver, item: Any) -> Any:
     if isinstance(item, Size):
         return Reduce(ForeignGlobal("torch", "Size"), (tuple(item),))
     if isinstance(item, sparse._Coordinates):
-        layout = Reduce(ForeignGlobal("torch.serialization", "_get_layout"), ("torch.sparse_coo",))
-        parts = item.indices(), item.values(), item.shape
+        layout = Reduce(ForeignGlobal("torch.serialization", "_get_layout"), (str(item.layout),))
+        indices = (item.indices(),) if item.is_sparse else item._compressed("save", item.layout)
+        parts = *indices, item.values(), item.shape
         return Reduce(ForeignGlobal("torch._utils", "_rebuild_sparse_tensor"), (layout, parts))
     if isinstance(item, UntypedStorage):
         return Reduce(methodcaller("untyped_storage"), (item._bytes(),))
@@ -123,11 +124,14 @@ def _refuse(what: str, *_: Any) -> NoReturn:
 
 
 def _sparse(layout: Any, parts: Any) -> Any:
-    if not all(isinstance(part, Tensor) for part in parts[:2]):
+    if layout not in ("sparse_coo", "sparse_csr", "sparse_csc"):
+        _refuse("a block sparse tensor")
+    count = 2 if layout == "sparse_coo" else 3
+    if len(parts) <= count or not all(isinstance(part, Tensor) for part in parts[:count]):
         raise damaged("a sparse tensor has no indices or values")
-    if layout != "sparse_coo" or parts[1].ndim != 1:
-        _refuse("a compressed or hybrid sparse tensor")
-    return sparse.sparse_coo_tensor(parts[0], parts[1], checked_shape(parts[2]))
+    if parts[count - 1].ndim != 1:
+        _refuse("a batched or hybrid sparse tensor")
+    return getattr(sparse, f"{layout}_tensor")(*parts[:count], checked_shape(parts[count]))
 
 
 def _dialect(pickle_module: Any, options: dict[str, Any]) -> Dialect:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.elementwise import constant
+from jitloom._engine.ir.dtypes import INT64, Scalar
+from jitloom._engine.ir.elementwise import MAXIMUM, constant, full_like, where
 from jitloom._engine.ir.node import Node, Shape
-from jitloom._engine.ir.reindex import broadcast_to
+from jitloom._engine.ir.reindex import broadcast_to, identity_of
 from jitloom._engine.ops.elementwise import in_working_precision
 from jitloom._engine.ops.indexing import LOOKUP, WHOLE, select, take, update
+from jitloom._engine.ops.reductions import position_over
 from jitloom._engine.ops.shapes import unsqueeze
 
 
@@ -23,11 +25,32 @@ def coo_to_dense(indices: Node, values: Node, *, shape: Shape) -> Node:
     return update(zeros, values, *_coordinates(indices, rank), key=key, op="add")
 
 
+def _by_row(op: str, terms: Node, row: Node, rows: int, start: Scalar) -> Node:
+    onto = broadcast_to(constant(start, terms.dtype), (rows, terms.shape[1]))
+    return update(onto, terms, row, key=(LOOKUP, WHOLE), op=op)
+
+
+def _is_first_extreme(op: str, terms: Node, row: Node, rows: int) -> Node:
+    extremes = _by_row(op, terms, row, rows, identity_of(op, terms.dtype))
+    wins, count = terms.eq(take(extremes, row, axis=0)) | terms.ne(terms), terms.shape[0]
+    position = position_over(terms, [0], INT64)
+    first = _by_row("minimum", where(wins, position, count), row, rows, INT64.limits[1])
+    return position.eq(take(first, row, axis=0))
+
+
 @composite(sizes=("rows",))
-def spmm(indices: Node, values: Node, dense: Node, *, rows: int) -> Node:
-    """The matrix product, at a cost in proportion to the number of values."""
+def spmm(indices: Node, values: Node, dense: Node, *, rows: int, reduction: str = "add") -> Node:
+    """The matrix product, at a cost in proportion to the number of values.
+
+    `reduction` is "add", "mean", "maximum" or "minimum". A row without values gives zeros.
+    """
     values, dense, dtype = in_working_precision(values, dense)
     row, column = _coordinates(indices, 2)
     terms = unsqueeze(values, axis=1) * take(dense, column, axis=0)
-    zeros = broadcast_to(constant(0, terms.dtype), (rows, dense.shape[1]))
-    return update(zeros, terms, row, key=(LOOKUP, WHOLE), op="add").cast(dtype)
+    if reduction in ("maximum", "minimum"):
+        terms = where(_is_first_extreme(reduction, terms, row, rows), terms, 0)
+    total = _by_row("add", terms, row, rows, 0)
+    if reduction == "mean":
+        counts = _by_row("add", full_like(unsqueeze(row, axis=1), 1), row, rows, 0)
+        total = total / MAXIMUM(counts, 1)
+    return total.cast(dtype)

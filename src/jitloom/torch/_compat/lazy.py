@@ -16,6 +16,7 @@ _METHODS = (
     "i0 geqrf orgqr ormqr lu lu_solve triangular_solve"
 )
 """The names below that are also methods."""
+_TO_SPARSE = "to_sparse to_sparse_coo to_sparse_csr to_sparse_csc"
 FOREACH = (
     "abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp maximum minimum mul neg norm "
     "pow reciprocal rsqrt sign sqrt sub zero log log1p expm1 sigmoid tanh atan max round"
@@ -24,7 +25,8 @@ _NAMES_BY_MODULE = {
     "jitloom.torch._ops.top_level_forms": (
         f"{_METHODS} polygamma vander dropout embedding lu_unpack svd_lowrank pca_lowrank "
         "chain_matmul bartlett_window kaiser_window constant_pad_nd grid_sampler grid_sampler_2d "
-        "grid_sampler_3d batch_norm native_batch_norm native_layer_norm native_group_norm"
+        "grid_sampler_3d batch_norm native_batch_norm native_layer_norm native_group_norm "
+        "_softmax_backward_data _log_softmax_backward_data"
     ),
     "jitloom.torch._ops.spectral": "stft istft",
     "jitloom.torch.nn.functional": (
@@ -37,10 +39,15 @@ _NAMES_BY_MODULE = {
         "segment_reduce _segment_reduce _convert_indices_from_coo_to_csr"
     ),
     "jitloom.torch.distributions._continuous": "_sample_dirichlet",
+    "jitloom.torch._ops.symbolic": (
+        "sym_int sym_float sym_not sym_ite sym_max sym_min sym_sum sym_sqrt sym_fresh_size"
+    ),
     "jitloom.torch.func": "vmap",
     "jitloom.torch.accelerator": "get_device_module",
     "jitloom.torch.cuda": "Event Stream",
-    "jitloom.torch.sparse": "sparse_coo_tensor spmm to_sparse",
+    "jitloom.torch.sparse": (
+        f"sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor spmm {_TO_SPARSE}"
+    ),
     "jitloom.torch.autograd": "is_anomaly_enabled",
     "jitloom.torch.serialization": "save load",
     "jitloom.torch._compat.compile": "compile",
@@ -92,5 +99,5 @@ def _method(name: str) -> Callable[..., Any]:
     return _public(lambda *args, **keywords: find(name)(*args, **keywords), f"Tensor.{name}")
 
 
-for _name in (*_METHODS.split(), "stft", "istft", "untyped_storage", "to_sparse"):
+for _name in (*_METHODS.split(), *_TO_SPARSE.split(), "stft", "istft", "untyped_storage"):
     add_member(_name, _method(_name))

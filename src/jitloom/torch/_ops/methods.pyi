@@ -118,6 +118,7 @@ class TensorMethods(StridedTensor):
     sum_to_size, svd, swapaxes, swapdims, t, take = reductions.sum_to_size, _t.svd, _t.swapaxes, _t.swapdims, _t.t, _t.take
     take_along_dim, tan, tan_, tanh, tanh_ = _t.take_along_dim, _t.tan, _t.tan_, _t.tanh, _t.tanh_
     tensor_split, tile, to, to_dense, to_sparse = _t.tensor_split, _t.tile, conversion.to, conversion.to_dense, _t.to_sparse
+    to_sparse_coo, to_sparse_csc, to_sparse_csr = _t.to_sparse_coo, _t.to_sparse_csc, _t.to_sparse_csr
     tolist, topk, trace, transpose, triangular_solve = exchange.tolist, _t.topk, _t.trace, _t.transpose, _t.triangular_solve
     tril, tril_, triu, triu_, true_divide = _t.tril, _t.tril_, _t.triu, _t.triu_, _t.true_divide
     true_divide_, trunc, trunc_, type, type_as = _t.true_divide_, _t.trunc, _t.trunc_, conversion._type, conversion.type_as

@@ -15,7 +15,7 @@ from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.linalg import HOUSEHOLDER_QR
 from jitloom.torch import linalg, return_types, special
-from jitloom.torch._ops.autocast import CPU_FP32, Policy
+from jitloom.torch._ops.autocast import CPU_FP32, Policy, rounded_once
 from jitloom.torch._ops.host_ops import call_host_op
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional
@@ -213,6 +213,26 @@ def batch_norm(
 ) -> Tensor:
     operands = input, running_mean, running_var, weight, bias
     return functional.batch_norm(*operands, training, momentum, eps)
+
+
+def _softmax_backward_data(
+    grad_output: Tensor, output: Tensor, dim: int, input_dtype: Any
+) -> Tensor:
+    """The gradient of `softmax`, which a custom `autograd.Function` may call."""
+    return _softmax_gradient(grad_output, output, dim, is_log=False).to(input_dtype)
+
+
+def _log_softmax_backward_data(
+    grad_output: Tensor, output: Tensor, dim: int, input_dtype: Any
+) -> Tensor:
+    return _softmax_gradient(grad_output, output, dim, is_log=True).to(input_dtype)
+
+
+@rounded_once
+def _softmax_gradient(grad: Tensor, output: Tensor, dim: int, *, is_log: bool) -> Tensor:
+    if is_log:
+        return grad - output.exp() * grad.sum(dim, keepdim=True)
+    return output * (grad - (grad * output).sum(dim, keepdim=True))
 
 
 def _statistics(x: Tensor, dims: Sequence[int], eps: float, keepdim: bool = False) -> list[Tensor]:

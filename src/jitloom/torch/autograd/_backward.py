@@ -69,8 +69,13 @@ class _DueReplicas:
 DUE = _DueReplicas()
 
 
+def _is_sparse(x: Any) -> bool:
+    return hasattr(x, "_leaf_entries")
+
+
 def as_sequence(tensors: Any) -> Sequence[Any]:
-    return (tensors,) if tensors is None or isinstance(tensors, Tensor) else tuple(tensors)
+    is_one = tensors is None or isinstance(tensors, Tensor) or _is_sparse(tensors)
+    return (tensors,) if is_one else tuple(tensors)
 
 
 def _seeds(outputs: Any, gradients: Any) -> list[tuple[GradNode, Tracked]]:
@@ -200,7 +205,8 @@ def grad(
     """The gradient of the outputs for each input. No `.grad` of a leaf changes."""
     if is_grads_batched or not only_inputs:
         raise unsupported("autograd.grad with is_grads_batched=True or only_inputs=False")
-    inputs = as_sequence(inputs)
+    given = as_sequence(inputs)
+    inputs = [x._leaf_entries() if _is_sparse(x) else x for x in given]
     wanted = {x._grad_node(): None for x in _targets(inputs)}
     grads = run(_seeds(outputs, grad_outputs), wanted, retain_graph, create_graph)
     results: list[Tensor | None] = []
@@ -218,5 +224,6 @@ def grad(
             parts = [
                 tensor_for(Tensor, each) if each else x.real.new_zeros(x.shape) for each in found
             ]
-        results.append(Tensor._from_parts(*parts) if x._parts else parts[0])
+        result = Tensor._from_parts(*parts) if x._parts else parts[0]
+        results.append(result if x is given[number] else given[number]._as_gradient(result))
     return tuple(results)
