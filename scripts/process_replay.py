@@ -33,6 +33,7 @@ from jitloom._engine.ir.collective import Collective, Start, Wait
 from jitloom._engine.ir.dtypes import DType, dtype_named
 from jitloom._engine.ir.elementwise import OPS, CheckIndex, Elementwise
 from jitloom._engine.ir.expr import Axis, Expr, Function, Lookup, Symbol, polynomial
+from jitloom._engine.ir.fourier import Fourier
 from jitloom._engine.ir.graph import Graph, Input
 from jitloom._engine.ir.node import ArrayType, Constant, Node, Parameter, Stored
 from jitloom._engine.ir.reindex import IndexMap, IndexValue, Reindex, ReindexReduce, Reshape
@@ -53,6 +54,7 @@ CONSTRUCTORS = {
     "constant": Constant,
     "dtype": dtype_named,
     "elementwise": OPS.__getitem__,
+    "fourier": Fourier,
     "function": Function,
     "index": IndexValue,
     "lookup": Lookup,

@@ -6,7 +6,9 @@ from op_table import OpCase, booleans, check_case, given, integers, normal
 
 import jitloom as jt
 from jitloom._engine.backends.cpu import device as cpu_device
+from jitloom._engine.ops.reductions import cummin_or_cummax
 from jitloom._engine.runtime.flush import clear_plans
+from jitloom._jittor.var import record_all
 
 NAN, INF = np.nan, np.inf
 WITH_ZEROS = given([[2, 0, 3, 4, 5], [2, 0, 3, 0, 5], [0, 0, 0, 2, 3], [1, 2, -3, 4, 0]])
@@ -196,8 +198,45 @@ def test_any_slice_of_a_sort_is_that_of_the_whole(dtype, device, rng):
 
 def test_only_the_part_of_a_sort_that_is_read_is_sorted(monkeypatch):
     launched = []
-    launch = cpu_device.row_op_launch
-    monkeypatch.setattr(cpu_device, "row_op_launch", lambda *a: launched.append(a[1]) or launch(*a))
+    launch = cpu_device.sort_launch
+    monkeypatch.setattr(cpu_device, "sort_launch", lambda *a: launched.append(a[1]) or launch(*a))
     clear_plans()
     jt.explain(jt.kthvalue(jt.zeros(90, 3).sync(), 31, 0)[0])
     assert [(each.first, each.last) for each in launched] == [(30, 30)]
+
+
+def keys_of(kind, shape, rng):
+    wide = rng.integers(-(1 << 63), 1 << 63, shape)
+    if kind == "few integers":
+        return wide % 37
+    if kind == "close integers":  # they tie in the bits that fit beside a position
+        return wide >> 60 << 60 | wide % 50
+    floats = rng.standard_normal(shape)
+    floats[..., ::11] = rng.choice([NAN, INF, -0.0, 0.0, 1, 1 + 2e-16], floats[..., ::11].shape)
+    return wide if kind == "int64" else floats.astype(kind)
+
+
+@pytest.mark.parametrize("kind", ["float32", "float64", "int64", "few integers", "close integers"])
+def test_each_method_of_sorting_is_stable(kind, rng):
+    for shape in (13, 77), (5, 2), (2, 3000), (2, 30), (1, 70_001):
+        array = keys_of(kind, shape, rng)
+        x, order = jt.array(array, array.dtype), np.argsort(array, axis=1, kind="stable")
+        np.testing.assert_array_equal(x.argsort(1)[0].numpy(), order)
+    np.testing.assert_array_equal(x.argsort(1)[0][:, 9000:9900].numpy(), order[:, 9000:9900])
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_scan_has_the_bits_of_a_loop_in_any_layout(axis, device, rng):
+    array = rng.integers(-99, 99, (19, 29, 21)).astype("float32") * 2.0**20 + 1
+    array[3, 5, 7] = NAN
+    x, array = jt.array(array).transpose(2, 0, 1), array.transpose(2, 0, 1)
+    np.testing.assert_array_equal(x.cumsum(axis).numpy(), array.cumsum(axis, float).astype("f"))
+    expected = torch.tensor(array).cummax(axis)
+    found = record_all(cummin_or_cummax, x, axis=axis, largest=True)
+    for got, wanted in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(got.numpy(), wanted.numpy())
+
+
+def test_a_scan_reads_its_operand_where_it_lies():
+    x = jt.rand(40, 50).sync()
+    assert [len(jt.explain(x.cumsum(axis), device="cpu").kernels) for axis in (0, 1)] == [1, 1]

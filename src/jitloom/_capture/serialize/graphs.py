@@ -52,6 +52,7 @@ from jitloom._engine.ir.expr import (
     terms_of,
     total,
 )
+from jitloom._engine.ir.fourier import Fourier
 from jitloom._engine.ir.index_parser import allowing_for_overflow
 from jitloom._engine.ir.node import (
     ArrayType,
@@ -103,6 +104,8 @@ def _map(map: IndexMap) -> dict[str, Json]:
 
 def _graph(inputs: Sequence[Node], outputs: Sequence[Node | None], depth: int) -> Json:
     def needed(node: Node) -> Sequence[Node]:
+        if isinstance(node.primitive, Fourier):  # saved in the meta-operators
+            return node.args[:1]
         return node.args if depth < RULE_DEPTH else value_inputs(node)
 
     numbers = {node: n for n, node in enumerate(inputs)}
@@ -110,7 +113,8 @@ def _graph(inputs: Sequence[Node], outputs: Sequence[Node | None], depth: int) -
     for node in topological([each for each in outputs if each is not None], needed):
         if node in numbers:
             continue
-        if depth == RULE_DEPTH and getattr(node.primitive, "rule", None):
+        drops_rule = depth == RULE_DEPTH and getattr(node.primitive, "rule", None)
+        if drops_rule or isinstance(node.primitive, Fourier):
             numbers[node] = numbers[node.args[0]]
         else:
             numbers[node] = len(inputs) + len(nodes)
@@ -323,7 +327,8 @@ class _GraphReader:
                 order = list(map(integer, given["order"] or ()))
                 return stored(x, order if order and sorted(order) == [*range(x.ndim)] else None)
             case "scan", [x] if x.ndim and x.dtype is not BOOL:
-                return row_ops.prefix_reduce(REDUCTIONS[one_of(("add", "mul"), given["by"])], x)
+                by = one_of(("add", "mul", "maximum", "minimum"), given["by"])
+                return row_ops.prefix_reduce(REDUCTIONS[by], x)
             case "argsort", [x] if x.ndim:
                 return row_ops.argsort(x, descending=of_type(bool, given["descending"]))
             case "detach", [x]:

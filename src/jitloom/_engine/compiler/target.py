@@ -26,6 +26,10 @@ class ReductionShape(NamedTuple):
         return 4 * self.footprint >= hint(self.rows * self.length)
 
 
+def _unclaimed(node: Node, layouts: Layouts) -> None:
+    return None
+
+
 @dataclass(eq=False, kw_only=True)
 class Target:
     """Costs are in additions, and points are iterations of a whole nest."""
@@ -38,6 +42,8 @@ class Target:
     """The contraction's result in terms of library calls, or None to leave it to a loop nest."""
     reduction_splits: Callable[[ReductionShape], int] = field(repr=False)
     """It must not depend on the number of threads, or the result would."""
+    claim_row_op: Callable[[Node, Layouts], Node | None] = field(default=_unclaimed, repr=False)
+    """As `claim`, for an op along rows. One that is left gets its operand in row-major order."""
     graph_passes: Mapping[str, Callable[[Graph], Graph]] = field(default_factory=dict, repr=False)
     """The device's own passes over its library calls, by their names in `PASSES`."""
 

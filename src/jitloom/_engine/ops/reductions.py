@@ -10,14 +10,13 @@ from jitloom._engine.ir import reindex as meta
 from jitloom._engine.ir.algebra import ravel
 from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType
-from jitloom._engine.ir.elementwise import MAXIMUM, SQRT, common_dtype, where
+from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, UINT8, DType
+from jitloom._engine.ir.elementwise import MAXIMUM, SQRT, common_dtype, full_like, where
 from jitloom._engine.ir.node import Node, stored
-from jitloom._engine.ir.reindex import axes_over, index
 from jitloom._engine.ir.row_ops import prefix_reduce
 from jitloom._engine.ops.checks import axes_of, axis_of
 from jitloom._engine.ops.elementwise import as_float, hypot, like, logaddexp, rounded_once
-from jitloom._engine.ops.indexing import index_dtype, narrow, shifted, take_along
+from jitloom._engine.ops.indexing import index_dtype, narrow, scatter, shifted
 from jitloom._engine.ops.manipulation import flip
 from jitloom._engine.ops.shapes import along, swap_last
 from jitloom._engine.ops.traits import NO, OTHER, full_precision, saves, saves_nothing
@@ -287,17 +286,18 @@ def cumulative_trapezoid(y: Node, x: Node, *, axis: int, default: DType) -> Node
 
 @composite
 def cummin_or_cummax(x: Node, *, axis: int, largest: bool) -> tuple[Node, Node]:
-    """The extreme so far and its last position, by a Hillis-Steele scan."""
+    """The extreme so far, and its last position."""
     axis = axis_of("cummax", x, axis)
-    space, best, span = axes_over(*x.shape), detach(x), 1
-    positions = index(space, space[axis])
-    while span < x.shape[axis]:
-        earlier = shifted(best, axis, span)
-        beats = (earlier > best if largest else earlier < best) | earlier.ne(earlier)
-        wins = beats & best.eq(best) & (index(space, space[axis]) >= span)
-        positions = stored(where(wins, shifted(positions, axis, span), positions))
-        best, span = stored(where(wins, earlier, best)), 2 * span
-    return take_along(x, positions, axis), positions
+    rows = swap_last(x.cast(UINT8) if x.dtype is BOOL else x, axis)
+    best = detach(prefix_reduce("maximum" if largest else "minimum", rows))
+    own = position_over(rows, [x.ndim - 1])
+    positions = prefix_reduce("maximum", where(rows.eq(best) | rows.ne(rows), own, 0))
+    return swap_last(best, axis).cast(x.dtype), swap_last(positions, axis).cast(INT64)
+
+
+@cummin_or_cummax.gradient
+def _(grad: Node, out: Node, x: Node, positions: Node, *, axis: int, **_: object) -> list[Node]:
+    return [scatter(full_like(x, 0), positions, grad, axis=axis, op="add")]
 
 
 @saves(OTHER, output=OTHER)

@@ -12,7 +12,7 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import BOOL, INT64, DType
 from jitloom._engine.ir.elementwise import MINIMUM, constant, full_like, where
 from jitloom._engine.ir.expr import Lookup
-from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import (
     axes_over,
     broadcast_to,
@@ -179,38 +179,48 @@ def _dense_ranks(x: Node) -> Node:
     return reindex_reduce("set", ranks, x.shape, (row, Lookup(0, row, i)), lookups=[order])
 
 
-@composite
-def unique_inverse(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
-    """For each slice along `axis`, its rank among the distinct ones; and how many those are."""
-    axis = axis_of("unique", x, axis)
+def _slice_keys(x: Node, axis: int) -> Node:
+    """A vector that compares as the slices along `axis` do."""
     others = [n for n in range(x.ndim) if n != axis]
     count, width = x.shape[axis], math.prod(x.shape[n] for n in others)
-    if width == 0 or count == 0:
-        return broadcast_to(constant(0, dtype), [count]), constant(int(count > 0), dtype)
-    ranks = _dense_ranks(reshape(permute(x, axes=(*others, axis)), (width, count)))
-    while width > 1:  # ranks of neighbouring columns join into the rank of the pair
-        width = (width + 1) // 2
+    if width == 0:
+        return broadcast_to(constant(0, INT64), [count])
+    keys = reshape(permute(x, axes=(*others, axis)), (width, count))
+    while width > 1:  # the ranks of neighbouring columns join into one key
+        ranks, width = _dense_ranks(keys), (width + 1) // 2
         pair, i = space = axes_over(width, count)
         major, minor = (reindex(ranks, space, (2 * pair + n, i)) for n in (0, 1))
-        ranks = _dense_ranks(major * count + minor)
-    return reshape(ranks, [count]).cast(dtype), (reduce("maximum", ranks, [0, 1]) + 1).cast(dtype)
+        keys = major * count + minor
+    return reshape(keys, [count])
 
 
 @composite
-def unique_consecutive_inverse(x: Node, *, axis: int, dtype: DType) -> tuple[Node, Node]:
-    """`unique_inverse`, where only equal slices that stand together make a group."""
-    axis = axis_of("unique_consecutive", x, axis)
+def find_groups(x: Node, *, axis: int, sorts: bool) -> tuple[Node, Node, Node | None]:
+    """How many runs of equal slices there are along `axis`, and which slices start one.
+
+    If it `sorts` them first, also their order.
+    """
+    axis, order = axis_of("unique", x, axis), None
+    if sorts:
+        keys = _slice_keys(x, axis)
+        order = argsort(keys)
+        x, axis = stored(take_along(keys, order, 0)), 0
     differs = reduce("or", x.ne(shifted(x, axis, 1)), [n for n in range(x.ndim) if n != axis])
     (i,) = line = axes_over(x.shape[axis])
-    starts = (differs | index(line, i).eq(0)).cast(dtype)
-    return prefix_reduce("add", starts) - 1, reduce("add", starts, [0])
+    is_first = differs | index(line, i).eq(0)
+    return count_nonzero(is_first), is_first, order
 
 
 @composite(sizes=("count",))
-def unique_values(x: Node, groups: Node, *, axis: int, count: int) -> tuple[Node, Node]:
-    """The first slice of each of the `groups`, and the size of that group."""
-    (i,) = space = axes_over(*groups.shape)
-    at, positions = [Lookup(0, i)], index(space, i, groups.dtype)
-    first = reindex_reduce("minimum", positions, [count], at, lookups=[groups])
-    sizes = reindex_reduce("add", full_like(groups, 1), [count], at, lookups=[groups])
-    return take(x, first, axis=axis), sizes
+def unique(
+    x: Node, is_first: Node, order: Node | None, *, axis: int, count: int, dtype: DType
+) -> tuple[Node, Node, Node]:
+    """The first slice of each group, the group of each slice, and the size of each group."""
+    (starts,), length = nonzero(is_first, count=count, dtype=INT64), is_first.size
+    (n,) = space = axes_over(count)
+    sizes = reindex(starts - length, space, [n + 1]) + length - starts
+    groups = prefix_reduce("add", is_first.cast(index_dtype(length))).cast(dtype) - 1
+    if order is not None:
+        starts, at = take_along(order, starts, 0), [Lookup(0, *axes_over(length))]
+        groups = reindex_reduce("set", groups, [length], at, lookups=[order], in_bounds=True)
+    return take(x, starts, axis=axis), groups, sizes.cast(dtype)

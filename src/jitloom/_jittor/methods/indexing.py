@@ -286,9 +286,9 @@ class Indexing(Reductions[V]):
         """
         x = as_var(input)
         slices, axis = (x.flatten(), 0) if dim is None else (x, axis_in("unique", x, dim))
-        groups, count = record_all(sorting.unique_inverse, slices, axis=axis, dtype=INT32)
-        values, sizes = record_all(
-            sorting.unique_values, slices, groups, axis=axis, count=count.item()
+        count, *found = record_all(sorting.find_groups, slices, axis=axis, sorts=True)
+        values, groups, sizes = record_all(
+            sorting.unique, slices, *found, axis=axis, count=count.item(), dtype=INT32
         )
         inverse = groups.reshape(x.shape) if dim is None else groups
         extras = [inverse] * bool(return_inverse) + [sizes] * bool(return_counts)

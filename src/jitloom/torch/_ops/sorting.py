@@ -205,11 +205,12 @@ def isin(
 
 
 def _unique(
-    grouping: Op, input: Tensor, dim: int | None, with_inverse: bool, with_counts: bool
+    input: Tensor, dim: int | None, with_inverse: bool, with_counts: bool, *, sorts: bool
 ) -> Any:
     x, axis = (input.flatten(), 0) if dim is None else (input, axis_in("unique", input, dim))
-    groups, count = record_all(grouping, x, axis=axis, dtype=INT64)
-    values, sizes = record_all(sorting.unique_values, x, groups, axis=axis, count=count.item())
+    count, *found = record_all(sorting.find_groups, x, axis=axis, sorts=sorts)
+    settings = {"axis": axis, "count": count.item(), "dtype": INT64}
+    values, groups, sizes = record_all(sorting.unique, x, *found, **settings)
     extras = []
     if with_inverse:
         extras.append(groups.reshape(input.shape) if dim is None else groups)
@@ -227,14 +228,14 @@ def unique(
     dim: int | None = None,
 ) -> Any:
     """Always sorted."""
-    return _unique(sorting.unique_inverse, input, dim, return_inverse, return_counts)
+    return _unique(input, dim, return_inverse, return_counts, sorts=True)
 
 
 @operation()
 def unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Any:
-    return _unique(sorting.unique_consecutive_inverse, input, dim, return_inverse, return_counts)
+    return _unique(input, dim, return_inverse, return_counts, sorts=False)
 
 
 @operation()

@@ -7,16 +7,18 @@ from typing import cast
 from jitloom._engine.backends.base import HostDevice, Plan
 from jitloom._engine.backends.cpu import contractions
 from jitloom._engine.backends.cpu.collectives import CollectiveCommands, collective_launch
+from jitloom._engine.backends.cpu.fft import claim_fourier
 from jitloom._engine.backends.cpu.gemm import merge_gemms
 from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.cpu.launch import TILE_M, CpuLibraryCall, Launch, nest_launch
 from jitloom._engine.backends.cpu.plan import CpuPlan
 from jitloom._engine.backends.cpu.plan_cache import stored_or_planned
 from jitloom._engine.backends.cpu.prepack import clear_prepack_cache, prepack
-from jitloom._engine.backends.cpu.row_ops import partial_sort, row_op_launch
+from jitloom._engine.backends.cpu.row_ops import claim_scan, partial_sort, sort_launch
 from jitloom._engine.backends.cpu.runner import Runner
 from jitloom._engine.backends.memory import CACHE_LINE
 from jitloom._engine.backends.settings import SETTINGS
+from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.compiler.loop_passes.simd_schedule import SimdSchedule
 from jitloom._engine.compiler.nest import Kernel
 from jitloom._engine.compiler.pipeline import compile_graph
@@ -24,7 +26,9 @@ from jitloom._engine.compiler.target import ReductionShape, SimdTarget
 from jitloom._engine.compiler.terms import Apply
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.expr import hint
+from jitloom._engine.ir.fourier import Fourier
 from jitloom._engine.ir.graph import Graph
+from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
 
 CACHED_ELEMENTS = 1 << 15
@@ -39,6 +43,7 @@ class CpuDevice(HostDevice):
             lanes=instruction_set().lanes,
             recompute_limit=16,
             claim=contractions.claim,
+            claim_row_op=_claim_row_op,
             reduction_splits=_reduction_splits,
             graph_passes={each.__name__: each for each in (merge_gemms, prepack, partial_sort)},
             cache_line=CACHE_LINE,
@@ -58,6 +63,15 @@ class CpuDevice(HostDevice):
         clear_prepack_cache()
         self.runner.arena.drop()
         super().release_cache()
+
+
+def _claim_row_op(node: Node, layouts: Layouts) -> Node | None:
+    match node.primitive:
+        case PrefixReduce(op=op):
+            return claim_scan(node.args[0], op, layouts)
+        case Fourier() as transform:
+            return claim_fourier(node, transform, layouts)
+    return None
 
 
 def _reduction_splits(reduction: ReductionShape) -> int:
@@ -88,8 +102,8 @@ def _launch(kernel: Kernel) -> Launch:
     match extern.primitive:
         case CpuLibraryCall() as call:
             return call.launch(extern.reads, extern.buffer, epilogue=loops)
-        case PrefixReduce() | ArgSort() as primitive:
-            return row_op_launch(extern, primitive)
+        case ArgSort() as primitive:
+            return sort_launch(extern, primitive)
         case Start() | Wait() as primitive:
             return collective_launch(extern, primitive)
     raise NotImplementedError(f"The cpu device cannot run {extern.node}.")

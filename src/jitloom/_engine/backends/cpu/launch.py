@@ -44,14 +44,25 @@ class Launch:
 
 def nest_launch(schedule: SimdSchedule, work: Index) -> Launch:
     text, arguments = write_c(schedule, NAME)
-    return Launch(KernelSource(text, _prelude(schedule.lanes)), arguments, schedule.tasks, work)
+    source = KernelSource(text, vector_prelude(schedule.lanes, "cpu/vector_math.h"))
+    return Launch(source, arguments, schedule.tasks, work)
 
 
 @cache
-def _prelude(lanes: int) -> str:
+def vector_prelude(lanes: int, *files: str) -> str:
     halved = f"#undef LANES\n#define LANES {lanes}\n#define WIDE_ELEMENTS\n"
-    files = "cpu/base.h", "index.h", "scalar.h", "cpu/vector.h", "cpu/vector_math.h"
+    files = "cpu/base.h", "index.h", "scalar.h", "cpu/vector.h", *files
     return halved * (lanes != instruction_set().lanes) + header(*files)
+
+
+def defines(**macros: object) -> str:
+    return "".join(f"#define {key} {value}\n" for key, value in macros.items())
+
+
+def calling(function: str, prelude: str) -> KernelSource:
+    """The kernel that is `function` of `prelude`."""
+    text = f"{SIGNATURE} {{\n    {function}(args, begin, end, scratch);\n}}\n"
+    return KernelSource(text, prelude)
 
 
 class CpuLibraryCall(LibraryCall, ABC):
@@ -96,15 +107,12 @@ def library_source(
         "FMA": f"FMA_{name}",
         **constants,
     }
-    defines = "".join(f"#define {key} {value}\n" for key, value in macros.items())
     prelude = (
         header("cpu/base.h", "index.h")
-        + defines
+        + defines(**macros)
         + header("cpu/microkernel.h", *(f"cpu/{file}" for file in files))
     )
-    return KernelSource(
-        f"{SIGNATURE} {{\n    {function}(args, begin, end, scratch);\n}}\n", prelude
-    )
+    return calling(function, prelude)
 
 
 def output_arguments(result: Buffer, epilogue: Launch | None) -> list[LaunchArgument]:

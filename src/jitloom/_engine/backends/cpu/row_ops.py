@@ -1,24 +1,32 @@
-"""Launches of the prefix reductions and sorts in row_ops.h, and the pass that shortens sorts."""
+"""Launches of the scans in scan.h and the sorts in sort.h, and the pass that shortens sorts."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 from jitloom._engine.backends.compiled import header
-from jitloom._engine.backends.cpu.launch import SIGNATURE, Launch, LaunchArgument
-from jitloom._engine.backends.kernel_cache import KernelSource
-from jitloom._engine.compiler.codegen.writer import INFIX, short_name
+from jitloom._engine.backends.cpu.host import thread_count
+from jitloom._engine.backends.cpu.launch import CpuLibraryCall, Launch, calling, defines
+from jitloom._engine.backends.cpu.tiles import around, laid_out_call, lanes_of, tiled_source
+from jitloom._engine.compiler.codegen.writer import short_name
+from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.compiler.nest import ExternCall
-from jitloom._engine.ir.algebra import Bound, bounds, maximum, minimum
-from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.compiler.terms import Buffer
+from jitloom._engine.ir.algebra import Bound, bounds, ceildiv, floordiv, maximum, minimum
+from jitloom._engine.ir.dtypes import FLOAT64
 from jitloom._engine.ir.elementwise import CAST
-from jitloom._engine.ir.expr import Index, product
+from jitloom._engine.ir.expr import Index, hint, product
 from jitloom._engine.ir.graph import Graph
-from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import Reindex
-from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
+from jitloom._engine.ir.row_ops import ArgSort
 
+LONG_ROW = 1 << 15
+"""From this length on a row is dealt into buckets first, which threads can share."""
+MAX_PARTS = 8
+COLUMN_BLOCK = 512
 MAX_VIEWS = 8
 
 
@@ -65,27 +73,51 @@ def partial_sort(graph: Graph) -> Graph:
     return graph.rewritten(rule)
 
 
-def row_op_launch(extern: ExternCall, primitive: PrefixReduce | ArgSort) -> Launch:
-    (source,), (*rows, length) = extern.reads, extern.node.extents
-    arguments: list[LaunchArgument] = [source, extern.buffer, length]
-    if isinstance(primitive, PrefixReduce):
-        defines, work = _prefix_defines(source.dtype, primitive), source.size * 16
-    else:
-        defines, work = _sort_defines(source.dtype, primitive), source.size * 128
-        arguments += getattr(primitive, "first", 0), getattr(primitive, "last", length - 1)
-    element = f"typedef {short_name(source.dtype)}_t element;\n"
-    text = f"{SIGNATURE} {{\n    row_op(args, begin, end);\n}}\n"
-    prelude = header("cpu/base.h") + element + defines + header("cpu/row_ops.h")
-    return Launch(KernelSource(text, prelude), arguments, product(rows), work)
-
-
-def _prefix_defines(dtype: DType, prefix: PrefixReduce) -> str:
-    accumulator = "f64_t" if dtype.is_float else "element"
-    return f"typedef {accumulator} accumulator;\n#define COMBINE {INFIX[prefix.op]}\n"
-
-
-def _sort_defines(dtype: DType, sort: ArgSort) -> str:
-    return (
-        f"typedef u{max(8 * dtype.itemsize, 32)}_t sort_key;\n"
-        f"#define IS_FLOAT {dtype.is_float:d}\n#define IS_DESCENDING {sort.descending:d}\n"
+def sort_launch(extern: ExternCall, sort: ArgSort) -> Launch:
+    (source,), (*leading, length) = extern.reads, extern.node.extents
+    rows, dtype = product(leading), source.dtype
+    wanted = getattr(sort, "first", 0), getattr(sort, "last", length - 1)
+    idle_threads = max(min(thread_count(), MAX_PARTS) // max(hint(rows), 1), 1)
+    parts = minimum(floordiv(length, LONG_ROW) + 1, idle_threads)
+    prelude = header("cpu/base.h", "index.h") + defines(
+        element=f"{short_name(dtype)}_t",
+        sort_key=f"u{max(8 * dtype.itemsize, 32)}_t",
+        IS_FLOAT=int(dtype.is_float),
+        IS_DESCENDING=int(sort.descending),
+        LONG_ROW=LONG_ROW,
     )
+    arguments = [source, extern.buffer, rows, length, *wanted, parts]
+    kernel = calling("argsort", prelude + header("cpu/sort.h"))
+    return Launch(kernel, arguments, rows * parts, source.size * 32)
+
+
+@dataclass(frozen=True)
+class Scan(CpuLibraryCall):
+    """A prefix reduction along the middle axis of [outer, length, inner]."""
+
+    op: str
+    outer: Index
+    length: Index
+    inner: Index
+
+    def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
+        dtype, lanes = result.dtype, lanes_of(FLOAT64)
+        total = short_name(FLOAT64 if dtype.is_float and self.op in ("add", "mul") else dtype)
+        if self.inner == 1:
+            function, lines, tasks = "scan_rows", self.outer, ceildiv(self.outer, lanes)
+        else:
+            blocks = ceildiv(self.inner, COLUMN_BLOCK)
+            function, lines, tasks = "scan_columns", self.inner, self.outer * blocks
+        macros = {"accumulator": f"{total}_t", "accumulators": total, "OP": self.op}
+        source = tiled_source("scan.h", function, dtype, lanes, COLUMN_BLOCK=COLUMN_BLOCK, **macros)
+        return Launch(source, [*reads, result, lines, self.length], tasks, result.size * 4)
+
+
+def claim_scan(x: Node, op: str, layouts: Layouts) -> Node:
+    """The prefix reduction of `x` where it lies, with a result in the same layout."""
+    axis, order = x.ndim - 1, layouts.order(x)
+    if axis not in order:
+        return x
+    outer, inner = around(axis, order, x.extents)
+    call = Scan(op, outer, x.extents[axis], inner)
+    return laid_out_call(call, [stored(x, order)], x.type, order)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from jitloom._engine.backends.compiled import header
 from jitloom._engine.backends.kernel_cache import NAME, KernelSource
 from jitloom._engine.compiler.codegen.simt import combiner, signature, write_cuda
-from jitloom._engine.compiler.codegen.writer import Argument, short_name
+from jitloom._engine.compiler.codegen.writer import Argument, c_literal, short_name
 from jitloom._engine.compiler.loop_passes.simt_schedule import SimtSchedule
 from jitloom._engine.compiler.nest import ExternCall
 from jitloom._engine.compiler.terms import Buffer
@@ -20,6 +20,7 @@ from jitloom._engine.ir.algebra import ceildiv
 from jitloom._engine.ir.dtypes import FLOAT64, DType
 from jitloom._engine.ir.expr import Index, hint, product
 from jitloom._engine.ir.node import LibraryCall
+from jitloom._engine.ir.reindex import identity_of
 from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
 
 
@@ -99,7 +100,8 @@ def row_op_step(extern: ExternCall, primitive: PrefixReduce | ArgSort) -> Kernel
     if isinstance(primitive, PrefixReduce):
         dtype = FLOAT64 if source.dtype.is_float else source.dtype
         kind, op = short_name(dtype), combiner(primitive.op, dtype)
-        call = f"prefix_reduce_row<{threads}, {kind}>({row}, {int(primitive.op == 'mul')}, {op})"
+        identity = c_literal(identity_of(primitive.op, dtype), dtype)
+        call = f"prefix_reduce_row<{threads}, {kind}>({row}, {identity}, {op})"
     else:
         call = f"sort_row<{threads}, {str(primitive.descending).lower()}>({row})"
     opening = signature(NAME, threads, f"const {element} *from, {result} *to, i64 length")

@@ -16,6 +16,7 @@ from jitloom._engine.ir import algebra
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import ADD, CAST, OPS, constant, where
 from jitloom._engine.ir.expr import Axis, Index, affine, hint, product, total
+from jitloom._engine.ir.fourier import Fourier
 from jitloom._engine.ir.graph import Graph, row_major
 from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ir.reindex import (
@@ -38,7 +39,11 @@ def select_library_calls(graph: Graph, target: Target) -> Graph:
 
     def rule(node: Node, old: Node) -> Node:
         primitive = node.primitive
-        if isinstance(primitive, PrefixReduce | ArgSort):
+        if isinstance(primitive, PrefixReduce | ArgSort | Fourier):
+            if (result := target.claim_row_op(node, layouts)) is not None:
+                return result
+            if isinstance(primitive, Fourier):
+                return node.args[0]
             return Node(primitive, (stored(node.args[0], row_major(node.type)),), node.type)
         if not isinstance(primitive, ReindexReduce):
             return node
