@@ -88,48 +88,230 @@ def test_samples_follow_the_density(name):
     assert (abs(surprise.mean(0) - p.entropy().numpy()) <= 4 * surprise.std(0) / 38 + 1e-9).all()
 
 
-# Those with no divergence, and the measures that they have besides `log_prob`.
-OTHERS = {
-    "d.HalfCauchy(x)": "entropy() cdf(v) icdf(v)",
-    "d.InverseGamma(y + 4, x)": "mean variance mode entropy()",
-    "d.Weibull(x, y)": "mean variance entropy() cdf(v) icdf(v)",
-    "d.FisherSnedecor(y, x + 9)": "mean variance",
-    "d.LowRankMultivariateNormal(x, x.T, y)": "mean variance scale_tril entropy()",
-    "d.Wishart(x[:, 0] + 4, y.diag() + 0.5)": "mean variance entropy()",
-    "d.NegativeBinomial(y * 3, x)": "mean variance mode",
-    "d.NegativeBinomial(2, logits=x)": "mean variance",
-    "d.Multinomial(5, x)": "mean variance",
-    "d.OneHotCategoricalStraightThrough(x)": "mean entropy()",
-    "d.RelaxedBernoulli(y[0], x)": "logits temperature",
-    "d.RelaxedOneHotCategorical(y[0], logits=x)": "probs",
+EVERY_KIND = """
+d.Bernoulli(x)
+d.Beta(x + y, y)
+d.Binomial(4, x)
+d.Categorical(logits=x)
+d.Cauchy(x, y)
+d.Chi2(x.detach() + 1)
+d.ContinuousBernoulli(logits=4 * x - y)
+d.Dirichlet(x * y)
+d.Exponential(x)
+d.FisherSnedecor(y + 1, x + 9)
+d.Gamma(x.detach() + 0.5, y)
+d.GeneralizedPareto(-x, y, x - 0.5)
+d.Geometric(x)
+d.Gumbel(x, y)
+d.HalfCauchy(x)
+d.HalfNormal(x)
+d.Independent(d.Bernoulli(x), 1)
+d.InverseGamma(y.detach() + 4, x)
+d.Kumaraswamy(x + 1, y)
+d.Laplace(x, y)
+d.LKJCholesky(4, y)
+d.LogisticNormal(x, y)
+d.LogNormal(x, y)
+d.LowRankMultivariateNormal(x, x.T, y)
+d.MixtureSameFamily(d.Categorical(x), d.Normal(x, y))
+d.Multinomial(5, x)
+d.MultivariateNormal(x, precision_matrix=y.diag() + 0.5)
+d.NegativeBinomial(y * 3, x)
+d.NegativeBinomial(2, logits=x)
+d.Normal(x, y)
+d.OneHotCategorical(logits=x)
+d.OneHotCategoricalStraightThrough(x)
+d.Pareto(x / 5, y + 2)
+d.Poisson(x + y)
+d.RelaxedBernoulli(y[0], x)
+d.RelaxedOneHotCategorical(y[0], logits=x)
+d.relaxed_bernoulli.LogitRelaxedBernoulli(y[0], logits=x)
+d.relaxed_categorical.ExpRelaxedCategorical(y[0], x)
+d.StudentT(y + 2, x, y)
+d.TransformedDistribution(d.Normal(0, y), [d.AffineTransform(x, -2), d.SoftplusTransform()])
+d.Uniform(-x, y)
+d.VonMises(x, y)
+d.Weibull(x, y)
+d.Wishart(x[:, 0] + 4, y.diag() + 0.5)
+""".strip().splitlines()
+MEASURES = [
+    "p.mean",
+    "p.variance",
+    "p.mode",
+    "p.entropy()",
+    "p.cdf(v)",
+    "p.icdf(u)",
+    "p.enumerate_support()",
+    "p.enumerate_support(False)",
+    "p.param_shape",
+    "p.has_rsample",
+    "p.has_enumerate_support",
+    "repr(p.support).split('(')[0]",
+    "p.support.event_dim",
+    "p.support.check(v)",
+    "p.event_shape",
+    "[getattr(p, name) for name in sorted(p.arg_constraints)]",
+    "p.expand((4, *p.batch_shape)).log_prob(v)",
+]
+FAULTY_IN_PYTORCH = {
+    "Kumaraswamy": "p.mode",  # NaN
+    "relaxed_bernoulli.LogitRelaxedBernoulli": "p.has_rsample",  # False, though it has one
 }
 
 
-@pytest.mark.filterwarnings("ignore:Singular sample")  # from PyTorch's Wishart
-@pytest.mark.parametrize("source", OTHERS)
-def test_densities_and_draws(source):
-    def build(torch, x, y):
-        return eval(source, {"d": torch.distributions, "x": x, "y": y})
+def evaluated(source, torch, x, y):
+    return eval(source, {"d": torch.distributions, "torch": torch, "x": x, "y": y})
 
+
+@pytest.mark.filterwarnings("ignore:Singular sample")  # from PyTorch's Wishart
+@pytest.mark.parametrize("source", EVERY_KIND)
+def test_draws_and_all_that_pytorch_measures(source):
     def draws(torch):
         torch.manual_seed(0)
-        return build(torch, torch.tensor(X), torch.tensor(Y)).sample((1000,)).numpy()
+        return evaluated(source, torch, torch.tensor(X), torch.tensor(Y)).sample((1000,)).numpy()
 
     ours, theirs = draws(torch), draws(real_torch)
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-    for level in np.quantile(theirs, [0.2, 0.5, 0.8], axis=0):
+    # The next test has LKJCholesky's, since PyTorch's draws do not follow its density.
+    for level in np.quantile(theirs, [] if "LKJ" in source else [0.2, 0.5, 0.8], axis=0):
         np.testing.assert_allclose((ours <= level).mean(0), (theirs <= level).mean(0), atol=0.09)
+    measures = [x for x in MEASURES if x != FAULTY_IN_PYTORCH.get(source[2:].partition("(")[0])]
 
     def snippet(torch):
-        def measures(x, y):
-            p, v = build(torch, x, y), torch.tensor(SHARES, dtype=x.dtype)
-            larger = p.expand((4, *p.batch_shape))
-            found = [eval(f"p.{each}", {"p": p, "v": v}) for each in OTHERS[source].split()]
-            return *found, larger.log_prob(torch.tensor(theirs[0])), p.has_rsample
+        def measured(x, y):
+            p, v = evaluated(source, torch, x, y), torch.tensor(theirs[0])
+            names, found = {"p": p, "v": v, "u": torch.full(v.shape, 0.3, dtype=x.dtype)}, []
+            for measure in list(measures):
+                try:
+                    result = eval(measure, names)
+                except (RuntimeError, AttributeError):  # it lacks this one, at least in float64
+                    if torch is not real_torch:
+                        raise
+                    measures.remove(measure)
+                else:
+                    found += result if isinstance(result, list) else [result]
+            return found
 
-        return with_gradients(torch, measures, X, Y)
+        return with_gradients(torch, measured, X, Y)
+
+    # PyTorch has polynomials for Bessel's functions, and takes some constants in float32.
+    agree(snippet, tolerance=1e-6)
+
+
+def test_each_correlation_has_the_variance_that_lkj_implies():
+    torch.manual_seed(0)
+    factors = distributions.LKJCholesky(4, 1.5).sample((4000,))
+    variances = distributions.utils.tril_matrix_to_vec((factors @ factors.mT).var(0), -1)
+    np.testing.assert_allclose(variances.numpy(), 1 / (2 * 1.5 + 4 - 1), rtol=0.08)
+
+
+def test_every_class_is_in_the_table():
+    theirs = set(real_torch.distributions.__all__)
+    assert theirs <= set(distributions.__all__)
+    kinds = {name for name in theirs if name[0].isupper() and not name.endswith("Transform")}
+    tested = {source[2:].partition("(")[0] for source in EVERY_KIND}
+    assert kinds - tested == {"Distribution", "ExponentialFamily"}
+    for module in "constraints", "transforms", "utils", "constraint_registry":
+        ours, real = (getattr(each.distributions, module) for each in (torch, real_torch))
+        assert set(real.__all__) <= set(ours.__all__)
+
+
+def divergent_pairs():
+    sources = {source[2:].partition("(")[0]: source for source in EVERY_KIND}
+    sources["Uniform"] = "d.Uniform(x * y / 3 - 0.2, x / 9 + 0.6 * y)"  # within others, or not
+    sources["TransformedDistribution"] = sources["LogNormal"]
+    for p, q in real_torch.distributions.kl._KL_REGISTRY:
+        if p.__name__ != "ExponentialFamily":
+            yield pytest.param(
+                sources[p.__name__], sources[q.__name__], id=f"{p.__name__}-{q.__name__}"
+            )
+
+
+@pytest.mark.parametrize(("first", "second"), list(divergent_pairs()))
+def test_each_divergence_that_pytorch_has(first, second):
+    def snippet(torch):
+        x, y = torch.tensor(X), torch.tensor(Y)
+        p, q = evaluated(first, torch, x, y), evaluated(second, torch, x.flip(0), y.flip(0))
+        return torch.distributions.kl_divergence(p, q)
+
+    agree(snippet, tolerance=1e-6)
+
+
+TRANSFORMS = """
+d.AffineTransform(y[0], -y, 1)
+d.CatTransform([d.ExpTransform(), d.TanhTransform()], -1, [2, 1])
+d.ComposeTransform([d.StickBreakingTransform(), d.ReshapeTransform((4,), (2, 2))], 1)
+d.CorrCholeskyTransform()
+d.CumulativeDistributionTransform(d.Normal(0, y))
+d.IndependentTransform(d.SigmoidTransform(), 2)
+d.PowerTransform(-y)
+d.SoftplusTransform().inv
+d.StackTransform([d.ExpTransform(), d.AffineTransform(1, y)])
+d.biject_to(d.constraints.independent(d.constraints.interval(-y, 2), 1))
+d.biject_to(d.constraints.stack([d.constraints.less_than(y), d.constraints.real]))
+d.biject_to(d.constraints.simplex)
+""".strip().splitlines()
+
+
+@pytest.mark.parametrize("source", TRANSFORMS)
+def test_bijections(source):
+    def snippet(torch):
+        def measured(x, y):
+            f = evaluated(source, torch, x, y)
+            z = f(x)
+            shapes = tuple(f.forward_shape(x.shape)), tuple(f.inverse_shape(z.shape))
+            facts = f.domain.event_dim, f.codomain.event_dim, f.bijective, f.codomain.check(z)
+            return z, f.inv(z * 1), f.inv.log_abs_det_jacobian(z, x), shapes, facts
+
+        return with_gradients(torch, measured, X, Y)
 
     agree(snippet)
+
+
+@pytest.mark.parametrize("name", ["simplex", "lower_cholesky", "positive_definite", "positive"])
+def test_transforms_onto_a_constraint(name):
+    def snippet(torch):
+        d, x = torch.distributions, torch.tensor(np.outer(X[0] - 0.5, Y))
+        constraint = getattr(d.constraints, name)
+        f = d.transform_to(constraint)
+        return f(x), f.inv(f(x)), constraint.check(x), constraint.check(f(x))
+
+    agree(snippet)
+
+
+def test_a_programs_own_distribution():
+    def snippet(torch):
+        d = torch.distributions
+
+        class Waiting(d.ExponentialFamily):
+            arg_constraints = {"rate": d.constraints.positive, "scale": d.constraints.positive}  # noqa: RUF012
+            scale, _mean_carrier_measure = d.utils.lazy_property(lambda self: 1 / self.rate), 0
+            _natural_params = property(lambda self: (-self.rate,))
+
+            def __init__(self, rate):
+                self.rate = rate
+                super().__init__(rate.shape, validate_args=True)
+
+            def _log_normalizer(self, x):
+                return -(-x).log()
+
+        p, q = Waiting(torch.tensor(X)), Waiting(torch.tensor(X[::-1].copy()))
+        with pytest.raises(ValueError, match="rate"):
+            Waiting(-p.rate)
+        return p.entropy().detach(), d.kl_divergence(p, q).detach(), repr(p)
+
+    agree(snippet)
+
+
+def test_a_continuous_bernoulli_is_smooth_about_even_odds():
+    logits = torch.tensor([-300, -0.0041, -0.0039, 0, 0.0039, 0.0041, 300], requires_grad=True)
+    p, point = distributions.ContinuousBernoulli(logits=logits), torch.tensor(0.25)
+    (slope,) = torch.autograd.grad(p.mean.sum(), logits)
+    np.testing.assert_allclose(slope.numpy(), p.variance.detach().numpy(), 1e-5)
+    np.testing.assert_allclose(p.cdf(p.icdf(point)).detach().numpy(), 0.25, 1e-4)
+    np.testing.assert_allclose(
+        p.mean.detach().numpy()[1:-1], 0.5 + logits.detach().numpy()[1:-1] / 12
+    )
 
 
 def test_gradients_pass_through_samples():
@@ -167,10 +349,10 @@ def test_a_programs_own_divergence_and_the_longer_paths():
 
     kl = importlib.import_module("jitloom.torch.distributions.kl")
     assert kl.kl_divergence(Shifted(0, 1), distributions.normal.Normal(2, 1)).item() == 2
-    with pytest.raises(NotImplementedError, match="from Shifted to Uniform"):
-        kl.kl_divergence(Shifted(0, 1), distributions.Uniform(0, 1))
-    kl.register_kl(Shifted, distributions.Uniform)(lambda p, q: np.inf)
-    assert kl.kl_divergence(Shifted(0, 1), distributions.Uniform(0, 1)) == np.inf
+    with pytest.raises(NotImplementedError, match="from Shifted to Cauchy"):
+        kl.kl_divergence(Shifted(0, 1), distributions.Cauchy(0, 1))
+    kl.register_kl(Shifted, distributions.Cauchy)(lambda p, q: 0.26)
+    assert kl.kl_divergence(Shifted(0, 1), distributions.Cauchy(0, 1)) == 0.26
     assert distributions.Normal(0, -1, validate_args=False).scale.item() == -1
 
 
@@ -205,6 +387,6 @@ def test_each_class_is_also_at_pytorchs_longer_path():
         importlib.import_module, ("jitloom.torch.distributions", "torch.distributions")
     )
     assert len(ours.__all__) > 30
-    for name in ours.__all__:
+    for name in theirs.__all__:
         path = getattr(theirs, name).__module__
         assert getattr(importlib.import_module(f"jitloom.{path}"), name) is getattr(ours, name)

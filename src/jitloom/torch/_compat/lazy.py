@@ -38,7 +38,7 @@ _NAMES_BY_MODULE = {
     "jitloom.torch._ops.segments": (
         "segment_reduce _segment_reduce _convert_indices_from_coo_to_csr"
     ),
-    "jitloom.torch.distributions._continuous": "_sample_dirichlet",
+    "jitloom.torch.distributions._reals": "_sample_dirichlet",
     "jitloom.torch._ops.symbolic": (
         "sym_int sym_float sym_not sym_ite sym_max sym_min sym_sum sym_sqrt sym_fresh_size"
     ),

@@ -5,29 +5,23 @@ import sys as _sys
 
 from jitloom._pickle_paths import set_public_module as _set_public_module
 from jitloom.torch._compat.absent import absent as _absent
-from jitloom.torch.distributions._base import Distribution, Independent, kl_divergence, register_kl
-from jitloom.torch.distributions._continuous import (
-    Beta,
-    Cauchy,
-    Chi2,
-    Dirichlet,
-    Exponential,
-    Gamma,
-    Gumbel,
-    Laplace,
-    LogNormal,
-    LowRankMultivariateNormal,
-    MultivariateNormal,
-    Normal,
-    StudentT,
-    Uniform,
-    Wishart,
+from jitloom.torch.distributions import constraint_registry, constraints, kl, transforms, utils
+from jitloom.torch.distributions._base import (
+    Distribution,
+    ExponentialFamily,
+    Independent,
+    kl_divergence,
+    register_kl,
 )
 from jitloom.torch.distributions._derived import (
-    FisherSnedecor,
+    ExpRelaxedCategorical,
     HalfCauchy,
     HalfNormal,
     InverseGamma,
+    Kumaraswamy,
+    LogisticNormal,
+    LogitRelaxedBernoulli,
+    LogNormal,
     MixtureSameFamily,
     Pareto,
     RelaxedBernoulli,
@@ -39,6 +33,7 @@ from jitloom.torch.distributions._discrete import (
     Bernoulli,
     Binomial,
     Categorical,
+    ContinuousBernoulli,
     Geometric,
     Multinomial,
     NegativeBinomial,
@@ -46,14 +41,43 @@ from jitloom.torch.distributions._discrete import (
     OneHotCategoricalStraightThrough,
     Poisson,
 )
+from jitloom.torch.distributions._reals import (
+    Beta,
+    Cauchy,
+    Chi2,
+    Dirichlet,
+    Exponential,
+    FisherSnedecor,
+    Gamma,
+    GeneralizedPareto,
+    Gumbel,
+    Laplace,
+    Normal,
+    StudentT,
+    Uniform,
+    VonMises,
+)
+from jitloom.torch.distributions._vectors import (
+    LKJCholesky,
+    LowRankMultivariateNormal,
+    MultivariateNormal,
+    Wishart,
+    _batch_mahalanobis,
+    _batch_mv,
+    _precision_to_scale_tril,
+)
+from jitloom.torch.distributions.constraint_registry import biject_to, transform_to
 from jitloom.torch.distributions.transforms import *  # noqa: F403
 
-__all__ = [name for name in dir() if name[0].isupper() or "kl" in name.split("_")]
+_FUNCTIONS = "biject_to", "identity_transform", "kl_divergence", "register_kl", "transform_to"
+__all__ = [*[name for name in dir() if name[0].isupper()], *_FUNCTIONS]
 
 # PyTorch has a module for each class, such as `one_hot_categorical`. Each is this package.
-_classes = [name for name in __all__ if name[0].isupper() and not name.endswith("Transform")]
-_IRREGULAR = "fishersnedecor", "lowrank_multivariate_normal", "relaxed_categorical"
-for _name in ("kl", *_IRREGULAR, *_classes):
+_classes = [name for name in __all__ if _re.fullmatch("[A-Z][a-z].*(?<!Transform)", name)]
+_IRREGULAR = (
+    "exp_family fishersnedecor lkj_cholesky lowrank_multivariate_normal relaxed_categorical"
+)
+for _name in (*_IRREGULAR.split(), *_classes):
     _path = _re.sub("[A-Z](?=[a-z])", lambda capital: f"_{capital[0].lower()}", _name).lstrip("_")
     globals()[_path] = _sys.modules[f"{__name__}.{_path}"] = _sys.modules[__name__]
 

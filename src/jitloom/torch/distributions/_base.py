@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from typing import Any, ClassVar, NamedTuple, Self
 
 from jitloom import torch
@@ -12,51 +11,109 @@ from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._tensor.recording import Op, record
 from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
+from jitloom.torch.distributions import constraints
+from jitloom.torch.distributions.utils import _sum_rightmost, lazy_property
+from jitloom.torch.distributions.utils import broadcast_all as broadcast_all
 
 Shape = Sequence[int]
 
 
-def broadcast_all(*values: Any) -> tuple[Any, ...]:
-    """Tensors of one shape. Numbers take the dtype of the first tensor."""
-    dtype = next((x.dtype for x in values if isinstance(x, Tensor)), torch.get_default_dtype())
-    return tuple(torch.broadcast_tensors(*[as_tensor(x, dtype) for x in values]))
-
-
-def as_tensor(x: Any, dtype: Any) -> Any:
-    return x if isinstance(x, Tensor) else torch.tensor(x, dtype=dtype)
-
-
-def summed_over_last(x: Any, count: int) -> Any:
-    return x.sum(list(range(-count, 0))) if count else x
-
-
 class Distribution:
-    """The base class. Parameters and values are checked at once, unless `validate_args=False`."""
+    """The base class. Parameters and values are checked, unless `validate_args=False`.
 
-    has_rsample = False
+    A subclass names the constraints of its parameters in `arg_constraints`, and that of its values
+    in `support`.
+    """
+
+    has_rsample: Any = False
+    has_enumerate_support: Any = False
     _validate_args = True
+    _batched: ClassVar[tuple[str, ...]] = ()
+    """The tensors and distributions that `expand` repeats. Their axes begin with the batch's."""
+
+    batch_shape = property(lambda self: self._batch_shape)
+    event_shape = property(lambda self: self._event_shape)
+    # Older pickles hold the shapes under the public names.
+    _batch_shape = lazy_property(lambda self: self._stored("batch_shape"))
+    _event_shape = lazy_property(lambda self: self._stored("event_shape"))
 
     def __init__(
         self, batch_shape: Shape = (), event_shape: Shape = (), validate_args: bool | None = None
     ) -> None:
-        self.batch_shape, self.event_shape = Size(batch_shape), Size(event_shape)
+        self._batch_shape, self._event_shape = Size(batch_shape), Size(event_shape)
         if validate_args is not None:
             self._validate_args = validate_args
+        if self._validate_args:
+            self._validate_parameters()
+        super().__init__()  # it may be a Module too
 
     @staticmethod
     def set_default_validate_args(value: bool) -> None:
-        """Turn the checks on or off for all. They read elements, and so make the program wait."""
+        """Turn the checks on or off for all."""
         Distribution._validate_args = bool(value)
+
+    def _stored(self, name: str) -> Any:
+        if name not in vars(self):
+            raise AttributeError(f"This {type(self).__name__} has no {name} yet.")
+        return vars(self)[name]
+
+    def _declared(self, name: str) -> Any:
+        """`arg_constraints` or `support`, which a subclass may leave out."""
+        try:
+            return getattr(self, name)
+        except NotImplementedError:
+            return None
+
+    def _is_lazy(self, name: str) -> bool:
+        return isinstance(getattr(type(self), name, None), lazy_property)
 
     def _require(self, what: str, holds: Callable[[], Tensor]) -> None:
         if self._validate_args and not holds().all():
             raise ValueError(f"{type(self).__name__} needs {what}.")
 
+    def _require_in(self, name: str, constraint: constraints.Constraint, value: Any) -> None:
+        self._require(f"its {name} within {constraint!r}", lambda: constraint.check(value))
+
+    def _validate_parameters(self) -> None:
+        for name, constraint in (self._declared("arg_constraints") or {}).items():
+            is_given = name in vars(self) or not self._is_lazy(name)
+            if is_given and not constraints.is_dependent(constraint):
+                self._require_in(name, constraint, getattr(self, name))
+
+    def _validate_sample(self, value: Any) -> None:
+        if not isinstance(value, Tensor):
+            raise ValueError(f"{type(self).__name__} takes a Tensor, not {type(value).__name__}.")
+        shape, own = value.shape, self._extended_shape()
+        is_event = shape[len(shape) - len(self.event_shape) :] == self.event_shape
+        pairs = zip(reversed(shape), reversed(own), strict=False)
+        if not is_event or any(a != b and 1 not in (a, b) for a, b in pairs):
+            raise ShapeError(
+                f"{type(self).__name__} of batch_shape {list(self.batch_shape)} and event_shape "
+                f"{list(self.event_shape)} cannot take a value of shape {list(shape)}."
+            )
+        if (support := self._declared("support")) is not None:
+            self._require_in("values", support, value)
+
+    def _checked(self, value: Any) -> Any:
+        if self._validate_args:
+            self._validate_sample(value)
+        return value
+
     def _extended_shape(self, sample_shape: Shape = ()) -> Size:
-        return Size((*sample_shape, *self.batch_shape, *self.event_shape))
+        return Size((*sample_shape, *self._batch_shape, *self._event_shape))
 
     def _lacks(self, what: str) -> NotImplementedError:
-        return unsupported(f"{type(self).__name__}.{what}")
+        return NotImplementedError(f"{type(self).__name__} does not define {what}.")
+
+    @property
+    def arg_constraints(self) -> Any:
+        """A constraint for each parameter, by its name."""
+        raise self._lacks("arg_constraints")
+
+    @property
+    def support(self) -> Any:
+        """The constraint that each draw meets."""
+        raise self._lacks("support")
 
     def sample(self, sample_shape: Shape = ()) -> Any:
         """Draws of `sample_shape + batch_shape + event_shape`, with no gradient."""
@@ -66,6 +123,10 @@ class Distribution:
     def rsample(self, sample_shape: Shape = ()) -> Any:
         """`sample`, through which gradients reach the parameters."""
         raise self._lacks("rsample")
+
+    def sample_n(self, n: int) -> Any:
+        """An older way to write `sample((n,))`."""
+        return self.sample((n,))
 
     def log_prob(self, value: Tensor) -> Any:
         """The logarithm of the density or the probability at `value`."""
@@ -83,9 +144,27 @@ class Distribution:
         """The inverse of `cdf`."""
         raise self._lacks("icdf")
 
+    def enumerate_support(self, expand: bool = True) -> Any:
+        """Each value along a first axis. The batch's axes follow, of size 1 unless `expand`."""
+        raise self._lacks("enumerate_support")
+
+    def _over_batch(self, values: Tensor, expand: bool) -> Any:
+        values = values.reshape(len(values), *[1] * len(self.batch_shape), *self.event_shape)
+        return values.expand(self._extended_shape([len(values)])) if expand else values
+
     def perplexity(self) -> Any:
         """The exponential of the entropy."""
         return self.entropy().exp()
+
+    @property
+    def mean(self) -> Any:
+        """The expected value."""
+        raise self._lacks("mean")
+
+    @property
+    def mode(self) -> Any:
+        """The most likely value."""
+        raise self._lacks("mode")
 
     @property
     def variance(self) -> Any:
@@ -97,23 +176,58 @@ class Distribution:
         """The root of the variance."""
         return self.variance.sqrt()
 
-    def expand(self, batch_shape: Shape) -> Self:
+    def _get_checked_instance(self, cls: type, _instance: Any = None) -> Any:
+        """The blank instance that the `expand` of `cls` fills."""
+        if _instance is None and type(self).__init__ is not cls.__init__:  # type: ignore[misc]
+            raise self._lacks(f"expand, though it has another __init__ than {cls.__name__}")
+        return self.__new__(type(self)) if _instance is None else _instance
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
         """The same distribution, repeated to a larger batch."""
-        larger, rank = copy(self), len(self.batch_shape)
+        if not self._batched:
+            raise self._lacks("expand")
+        larger: Self = self._get_checked_instance(type(self), _instance)
+        rank = len(self.batch_shape)
         for name, x in vars(self).items():
-            if isinstance(x, Tensor):
-                setattr(larger, name, x.expand(*batch_shape, *x.shape[rank:]))
-            elif isinstance(x, Distribution):
-                setattr(larger, name, x.expand((*batch_shape, *x.batch_shape[rank:])))
-        larger.batch_shape = Size(batch_shape)
+            if name in self._batched:
+                shape = x.batch_shape if isinstance(x, Distribution) else x.shape
+                vars(larger)[name] = x.expand(Size((*batch_shape, *shape[rank:])))
+            elif not self._is_lazy(name):
+                vars(larger).setdefault(name, x)
+        larger._batch_shape, larger._event_shape = Size(batch_shape), self._event_shape
         return larger
 
-    def _divergence_from(self, other: Any) -> Any:
-        raise self._lacks("kl_divergence")
-
     def __repr__(self) -> str:
-        shapes = f"batch_shape={list(self.batch_shape)}, event_shape={list(self.event_shape)}"
-        return f"{type(self).__name__}({shapes})"
+        given = [(k, vars(self).get(k)) for k in self._declared("arg_constraints") or ()]
+        shown = [f"{k}: {x if x.numel() == 1 else x.shape}" for k, x in given if x is not None]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class ExponentialFamily(Distribution):
+    """Define `_natural_params` and `_log_normalizer`, whose gradient gives the divergence.
+
+    `_mean_carrier_measure` gives the entropy too.
+    """
+
+    _natural_params: Any
+    _log_normalizer: Any
+    _mean_carrier_measure: Any
+
+    def _tangent_plane(self, at: Sequence[Any]) -> Any:
+        """The tangent plane of the log-normaliser at these parameters, taken `at` others."""
+        with torch.enable_grad():
+            own = [
+                x if x.requires_grad else x.detach().requires_grad_() for x in self._natural_params
+            ]
+            own = [x.clone() for x in own]  # one may be computed from another
+            height = self._log_normalizer(*own)
+            slopes = torch.autograd.grad(height.sum(), own, create_graph=True)
+        for slope, x, y in zip(slopes, own, at, strict=True):
+            height = height + _sum_rightmost(slope * (y - x), x.ndim - len(self.batch_shape))
+        return height
+
+    def entropy(self) -> Any:
+        return self._tangent_plane([0] * len(self._natural_params)) - self._mean_carrier_measure
 
 
 class Formulas(NamedTuple):
@@ -123,41 +237,30 @@ class Formulas(NamedTuple):
 
 
 class ByFormula(Distribution):
-    """One whose measures are composites of the attributes in `_parameter_names`."""
+    """One whose measures are composites of `_operands`."""
 
-    _parameter_names: ClassVar[tuple[str, ...]]
     _formulas: ClassVar[Formulas]
 
-    def _parameters(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self._parameter_names]
-
-    def _supports(self, value: Any) -> Any:
-        return ~value.isnan()
-
-    def _checked(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            raise ValueError(f"{type(self).__name__} takes a Tensor, not {type(value).__name__}.")
-        if value.shape[value.ndim - len(self.event_shape) :] != self.event_shape:
-            raise ShapeError(f"{self!r} cannot take a value of shape {list(value.shape)}.")
-        self._require("values within its support", lambda: self._supports(value))
-        return value
+    def _operands(self) -> Sequence[Tensor]:
+        return [getattr(self, name) for name in self._batched]
 
     def log_prob(self, value: Tensor) -> Any:
-        return record(self._formulas.log_prob, self._checked(value), *self._parameters())
+        return record(self._formulas.log_prob, self._checked(value), *self._operands())
 
     def entropy(self) -> Any:
         if self._formulas.entropy is None:
             raise self._lacks("entropy")
-        return record(self._formulas.entropy, *self._parameters())
-
-    def _divergence_from(self, other: Any) -> Any:
-        if self._formulas.divergence is None:
-            raise self._lacks("kl_divergence")
-        return record(self._formulas.divergence, *self._parameters(), *other._parameters())
+        return record(self._formulas.entropy, *self._operands())
 
 
 class Independent(Distribution):
     """`base_distribution`, with its last `reinterpreted_batch_ndims` batch axes as one event."""
+
+    arg_constraints, _batched = {}, ("base_dist",)
+    has_rsample = lazy_property(lambda self: self.base_dist.has_rsample)
+    mean = property(lambda self: self.base_dist.mean)
+    mode = property(lambda self: self.base_dist.mode)
+    variance = property(lambda self: self.base_dist.variance)
 
     def __init__(
         self,
@@ -169,16 +272,22 @@ class Independent(Distribution):
         kept = len(batch) - reinterpreted_batch_ndims
         if not 0 <= kept <= len(batch):
             raise ShapeError(f"{base!r} has no {reinterpreted_batch_ndims} batch axes.")
-        super().__init__(batch[:kept], batch[kept:] + base.event_shape, validate_args)
         self.base_dist, self.reinterpreted_batch_ndims = base, reinterpreted_batch_ndims
-        self.has_rsample = base.has_rsample
+        super().__init__(batch[:kept], batch[kept:] + base.event_shape, validate_args)
 
-    def _summed(self, x: Any) -> Any:
-        return summed_over_last(x, self.reinterpreted_batch_ndims)
+    @constraints.dependent_property
+    def support(self) -> Any:
+        base, rank = self.base_dist.support, self.reinterpreted_batch_ndims
+        return constraints.independent(base, rank) if rank else base
 
-    mean = property(lambda self: self.base_dist.mean)
-    mode = property(lambda self: self.base_dist.mode)
-    variance = property(lambda self: self.base_dist.variance)
+    @property
+    def has_enumerate_support(self) -> bool:
+        return not self.reinterpreted_batch_ndims and self.base_dist.has_enumerate_support
+
+    def enumerate_support(self, expand: bool = True) -> Any:
+        if self.reinterpreted_batch_ndims:
+            raise self._lacks("enumerate_support")
+        return self.base_dist.enumerate_support(expand)
 
     def sample(self, sample_shape: Shape = ()) -> Any:
         return self.base_dist.sample(sample_shape)
@@ -187,15 +296,13 @@ class Independent(Distribution):
         return self.base_dist.rsample(sample_shape)
 
     def log_prob(self, value: Tensor) -> Any:
-        return self._summed(self.base_dist.log_prob(value))
+        return _sum_rightmost(self.base_dist.log_prob(value), self.reinterpreted_batch_ndims)
 
     def entropy(self) -> Any:
-        return self._summed(self.base_dist.entropy())
+        return _sum_rightmost(self.base_dist.entropy(), self.reinterpreted_batch_ndims)
 
-    def _divergence_from(self, other: Any) -> Any:
-        if self.reinterpreted_batch_ndims != other.reinterpreted_batch_ndims:
-            raise unsupported(f"kl_divergence from {self!r} to {other!r}")
-        return self._summed(kl_divergence(self.base_dist, other.base_dist))
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.base_dist!r}, {self.reinterpreted_batch_ndims})"
 
 
 _REGISTERED: dict[tuple[type, type], Callable[..., Any]] = {}
@@ -212,13 +319,9 @@ def register_kl(type_p: type, type_q: type) -> Callable[[Any], Any]:
 
 
 def kl_divergence(p: Distribution, q: Distribution) -> Any:
-    """KL(p || q), for two of one kind or for kinds given to `register_kl`."""
+    """KL(p || q), by the function of `register_kl` for their nearest classes."""
     for first in type(p).__mro__:
         for second in type(q).__mro__:
             if (first, second) in _REGISTERED:
                 return _REGISTERED[first, second](p, q)
-    # The nearest class that defines the divergence says what counts as the same kind.
-    own = next(k for k in type(p).__mro__ if {"_formulas", "_divergence_from"} & vars(k).keys())
-    if own is Distribution or not isinstance(q, own):
-        raise unsupported(f"kl_divergence from {type(p).__name__} to {type(q).__name__}")
-    return p._divergence_from(q)
+    raise unsupported(f"kl_divergence from {type(p).__name__} to {type(q).__name__}")

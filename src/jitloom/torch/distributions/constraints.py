@@ -1,16 +1,22 @@
-"""Sets of values, each of which can `check` a tensor."""
+"""Sets of values, each of which can `check` a tensor.
+
+The classes have PyTorch's private names, which libraries extend and register transforms for.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from jitloom import torch
 from jitloom.torch import linalg
 from jitloom.torch._compat.absent import publish_module
+from jitloom.torch._tensor.tensor import Tensor
 
 
 class Constraint:
+    """Define `check`. An event is the last `event_dim` axes of a value."""
+
     is_discrete = False
     event_dim = 0
 
@@ -18,53 +24,286 @@ class Constraint:
         """A boolean for each event in `value`."""
         raise NotImplementedError(f"{type(self).__name__} does not define check.")
 
+    def __repr__(self) -> str:
+        bounds = [
+            f"{name}={'...' if isinstance(x, Tensor) else x}"  # printing would compute it
+            for name, x in vars(self).items()
+            if name.endswith(("_bound", "_constraint"))
+        ]
+        return f"{type(self).__name__.lstrip('_')}({', '.join(bounds)})"
 
-class _Holds(Constraint):
-    def __init__(self, test: Callable[[Any], Any], **facts: Any) -> None:
-        self._test = test
-        vars(self).update(facts)
+
+def _all_over_last(holds: Any, count: int) -> Any:
+    if holds.ndim < count:
+        raise ValueError(f"An event has {count} axes here, but the value has {holds.ndim}.")
+    return holds.flatten(-count).all(-1) if count else holds
+
+
+class _Dependent(Constraint):
+    """A set that depends on other values, of which at most the kind and the rank are known."""
+
+    def __init__(self, *, is_discrete: Any = NotImplemented, event_dim: Any = NotImplemented):
+        self._is_discrete, self._event_dim = is_discrete, event_dim
+
+    def _known(self, name: str) -> Any:
+        if (fact := getattr(self, f"_{name}")) is NotImplemented:
+            raise NotImplementedError(f"The {name} of this constraint depends on an instance.")
+        return fact
+
+    is_discrete: Any = property(lambda self: self._known("is_discrete"))
+    event_dim: Any = property(lambda self: self._known("event_dim"))
+
+    def __call__(self, **facts: Any) -> _Dependent:
+        return _Dependent(
+            **{"is_discrete": self._is_discrete, "event_dim": self._event_dim} | facts
+        )
 
     def check(self, value: Any) -> Any:
-        return self._test(value)
+        raise ValueError("A dependent constraint cannot check a value.")
 
 
-def interval(lower_bound: Any, upper_bound: Any) -> Constraint:
-    bounds = {"lower_bound": lower_bound, "upper_bound": upper_bound}
-    return _Holds(lambda x: (lower_bound <= x) & (x <= upper_bound), **bounds)
+class _DependentProperty(property, _Dependent):
+    """A property that is a dependent constraint on its class."""
+
+    def __init__(self, fn: Callable[[Any], Any] | None = None, **facts: Any) -> None:
+        property.__init__(self, fn)
+        _Dependent.__init__(self, **facts)
+
+    def __call__(self, fn: Callable[[Any], Any]) -> Any:  # type: ignore[override]
+        return _DependentProperty(fn, is_discrete=self._is_discrete, event_dim=self._event_dim)
 
 
-def greater_than(lower_bound: Any) -> Constraint:
-    return _Holds(lambda x: x > lower_bound, lower_bound=lower_bound)
+def is_dependent(constraint: Constraint) -> bool:
+    """Whether it is `dependent` or a `dependent_property`."""
+    return isinstance(constraint, _Dependent)
 
 
-def greater_than_eq(lower_bound: Any) -> Constraint:
-    return interval(lower_bound, math.inf)
+# Numbers
 
 
-def less_than(upper_bound: Any) -> Constraint:
-    return _Holds(lambda x: x < upper_bound, upper_bound=upper_bound)
+class _Real(Constraint):
+    def check(self, value: Any) -> Any:
+        return value == value
 
 
-def independent(base_constraint: Constraint, reinterpreted_batch_ndims: int) -> Constraint:
-    def test(x: Any) -> Any:
-        holds = base_constraint.check(x)
-        return holds.reshape(*holds.shape[: holds.ndim - reinterpreted_batch_ndims], -1).all(-1)
+class _Boolean(Constraint):
+    is_discrete = True
 
-    rank = base_constraint.event_dim + reinterpreted_batch_ndims
-    return _Holds(test, event_dim=rank, is_discrete=base_constraint.is_discrete)
+    def check(self, value: Any) -> Any:
+        return (value == 0) | (value == 1)
 
 
-def _is_positive_definite(x: Any) -> Any:
-    is_symmetric = x.isclose(x.mT, atol=1e-6).flatten(-2).all(-1)
-    return is_symmetric & (linalg.eigvalsh(x.detach())[..., 0] > 0)
+class _BoundedBelow(Constraint):
+    def __init__(self, lower_bound: Any) -> None:
+        self.lower_bound = lower_bound
 
 
-real = _Holds(lambda x: x == x)
-real_vector = independent(real, 1)
-positive, nonnegative, unit_interval = greater_than(0), greater_than_eq(0), interval(0, 1)
-boolean = _Holds(lambda x: (x == 0) | (x == 1), is_discrete=True)
-nonnegative_integer = _Holds(lambda x: (x % 1 == 0) & (x >= 0), is_discrete=True)
-simplex = _Holds(lambda x: (x >= 0).all(-1) & ((x.sum(-1) - 1).abs() < 1e-6), event_dim=1)
-positive_definite = _Holds(_is_positive_definite, event_dim=2)
+class _BoundedAbove(Constraint):
+    def __init__(self, upper_bound: Any) -> None:
+        self.upper_bound = upper_bound
+
+
+class _Bounded(Constraint):
+    def __init__(self, lower_bound: Any, upper_bound: Any) -> None:
+        self.lower_bound, self.upper_bound = lower_bound, upper_bound
+
+
+class _GreaterThan(_BoundedBelow):
+    def check(self, value: Any) -> Any:
+        return value > self.lower_bound
+
+
+class _GreaterThanEq(_BoundedBelow):
+    def check(self, value: Any) -> Any:
+        return value >= self.lower_bound
+
+
+class _LessThan(_BoundedAbove):
+    def check(self, value: Any) -> Any:
+        return value < self.upper_bound
+
+
+class _Interval(_Bounded):
+    def check(self, value: Any) -> Any:
+        return (value >= self.lower_bound) & (value <= self.upper_bound)
+
+
+class _HalfOpenInterval(_Bounded):
+    def check(self, value: Any) -> Any:
+        return (value >= self.lower_bound) & (value < self.upper_bound)
+
+
+class _IntegerInterval(_Bounded):
+    is_discrete = True
+
+    def check(self, value: Any) -> Any:
+        return (value % 1 == 0) & (value >= self.lower_bound) & (value <= self.upper_bound)
+
+
+class _IntegerGreaterThan(_BoundedBelow):
+    is_discrete = True
+
+    def check(self, value: Any) -> Any:
+        return (value % 1 == 0) & (value >= self.lower_bound)
+
+
+class _IntegerLessThan(_BoundedAbove):
+    is_discrete = True
+
+    def check(self, value: Any) -> Any:
+        return (value % 1 == 0) & (value <= self.upper_bound)
+
+
+# Vectors
+
+
+class _OneHot(Constraint):
+    is_discrete, event_dim = True, 1
+
+    def check(self, value: Any) -> Any:
+        return boolean.check(value).all(-1) & (value.sum(-1) == 1)
+
+
+class _Simplex(Constraint):
+    event_dim = 1
+
+    def check(self, value: Any) -> Any:
+        rounding = torch.finfo(value.dtype).eps if value.is_floating_point() else 0
+        return (value >= 0).all(-1) & ((value.sum(-1) - 1).abs() < max(1e-6, 2 * rounding))
+
+
+class _Multinomial(_BoundedAbove):
+    is_discrete, event_dim = True, 1
+
+    def check(self, value: Any) -> Any:
+        return (value >= 0).all(-1) & (value.sum(-1) <= self.upper_bound)
+
+
+# Matrices
+
+
+class _LowerTriangular(Constraint):
+    event_dim = 2
+
+    def check(self, value: Any) -> Any:
+        return _all_over_last(value.tril() == value, 2)
+
+
+class _LowerCholesky(Constraint):
+    event_dim = 2
+
+    def check(self, value: Any) -> Any:
+        return lower_triangular.check(value) & (linalg.diagonal(value) > 0).all(-1)
+
+
+class _CorrCholesky(Constraint):
+    event_dim = 2
+
+    def check(self, value: Any) -> Any:
+        rounding = 10 * value.shape[-1] * torch.finfo(value.dtype).eps
+        lengths = linalg.vector_norm(value.detach(), dim=-1)
+        return lower_cholesky.check(value) & ((lengths - 1).abs() <= rounding).all(-1)
+
+
+class _Square(Constraint):
+    event_dim = 2
+
+    def check(self, value: Any) -> Any:
+        return torch.full(value.shape[:-2], value.shape[-2] == value.shape[-1])
+
+
+class _Symmetric(_Square):
+    def check(self, value: Any) -> Any:
+        if value.shape[-2] != value.shape[-1]:
+            return super().check(value)
+        return _all_over_last(value.isclose(value.mT, atol=1e-6), 2)
+
+
+class _PositiveSemidefinite(_Symmetric):
+    def check(self, value: Any) -> Any:
+        holds = super().check(value)
+        return (linalg.eigvalsh(value.detach()) >= 0).all(-1) if holds.all() else holds
+
+
+class _PositiveDefinite(_Symmetric):
+    def check(self, value: Any) -> Any:
+        holds = super().check(value)
+        return linalg.cholesky_ex(value.detach()).info == 0 if holds.all() else holds
+
+
+# Made of others
+
+
+class _IndependentConstraint(Constraint):
+    is_discrete: Any = property(lambda self: self.base_constraint.is_discrete)
+    event_dim: Any = property(
+        lambda self: self.base_constraint.event_dim + self.reinterpreted_batch_ndims
+    )
+
+    def __init__(self, base_constraint: Constraint, reinterpreted_batch_ndims: int) -> None:
+        self.base_constraint = base_constraint
+        self.reinterpreted_batch_ndims = reinterpreted_batch_ndims
+
+    def check(self, value: Any) -> Any:
+        return _all_over_last(self.base_constraint.check(value), self.reinterpreted_batch_ndims)
+
+
+class MixtureSameFamilyConstraint(Constraint):
+    """What each component takes, where `base_constraint` has a last batch axis of components."""
+
+    is_discrete: Any = property(lambda self: self.base_constraint.is_discrete)
+    event_dim: Any = property(lambda self: self.base_constraint.event_dim)
+
+    def __init__(self, base_constraint: Constraint) -> None:
+        self.base_constraint = base_constraint
+
+    def check(self, value: Any) -> Any:
+        return self.base_constraint.check(value.unsqueeze(-1 - self.event_dim)).all(-1)
+
+
+class _Cat(Constraint):
+    is_discrete: Any = property(lambda self: any(each.is_discrete for each in self.cseq))
+    event_dim: Any = property(lambda self: max(each.event_dim for each in self.cseq))
+
+    def __init__(
+        self, cseq: Sequence[Constraint], dim: int = 0, lengths: Sequence[int] | None = None
+    ) -> None:
+        self.cseq, self.dim = list(cseq), dim
+        self.lengths = [1] * len(self.cseq) if lengths is None else list(lengths)
+
+    def check(self, value: Any) -> Any:
+        pairs = zip(self.cseq, value.split(self.lengths, self.dim), strict=True)
+        return torch.cat([each.check(part) for each, part in pairs], self.dim)
+
+
+class _Stack(Constraint):
+    is_discrete: Any = property(lambda self: any(each.is_discrete for each in self.cseq))
+
+    def __init__(self, cseq: Sequence[Constraint], dim: int = 0) -> None:
+        self.cseq, self.dim = list(cseq), dim
+        rank = max(each.event_dim for each in self.cseq)
+        self.event_dim = rank + (self.dim + rank < 0)
+
+    def check(self, value: Any) -> Any:
+        pairs = zip(self.cseq, value.unbind(self.dim), strict=True)
+        return torch.stack([each.check(part) for each, part in pairs], self.dim)
+
+
+dependent, dependent_property = _Dependent(), _DependentProperty
+independent, cat, stack = _IndependentConstraint, _Cat, _Stack
+greater_than, greater_than_eq, less_than = _GreaterThan, _GreaterThanEq, _LessThan
+interval, half_open_interval, integer_interval = _Interval, _HalfOpenInterval, _IntegerInterval
+real, boolean = _Real(), _Boolean()
+positive, nonnegative, unit_interval = greater_than(0.0), greater_than_eq(0.0), interval(0.0, 1.0)
+nonnegative_integer, positive_integer = _IntegerGreaterThan(0), _IntegerGreaterThan(1)
+real_vector, one_hot, simplex, multinomial = (
+    independent(real, 1),
+    _OneHot(),
+    _Simplex(),
+    _Multinomial,
+)
+lower_triangular, lower_cholesky = _LowerTriangular(), _LowerCholesky()
+corr_cholesky, square, symmetric = _CorrCholesky(), _Square(), _Symmetric()
+positive_semidefinite, positive_definite = _PositiveSemidefinite(), _PositiveDefinite()
 
 publish_module(globals())
