@@ -82,16 +82,8 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, item):
         match item:
-            case Axis():
-                return Axis, (item.name, item.extent)
-            case Symbol():
-                return Symbol, (item.slot, item.hint)
-            case Function():
-                return Function, (item.name, *item.args)
-            case Lookup():
-                return Lookup, (item.operand, *item.args)
             case Expr():
-                return polynomial, (dict(item.terms),)
+                return item.__reduce__()
             case ArrayType():
                 return ArrayType, (item.extents, item.dtype, item.weak)
             case DType():

@@ -1,5 +1,7 @@
 """Simplification and range analysis against direct evaluation."""
 
+import copy
+import pickle
 import random
 
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 
 from jitloom._engine.ir import algebra
 from jitloom._engine.ir.algebra import bounds, is_nonnegative
-from jitloom._engine.ir.expr import Symbol, evaluate
+from jitloom._engine.ir.expr import Axis, Symbol, evaluate
 
 SYMBOLS = Symbol(0, 4), Symbol(1, 6)
 
@@ -70,3 +72,11 @@ def test_a_strided_window_is_proved_inside_an_image_of_any_size():
     position, tap = algebra.indices(algebra.floordiv(height - 3, 2) + 1, 3)
     assert algebra.bounds_mask([position * 2 + tap], [height]) == ()
     assert algebra.bounds_mask([position * 2 + tap + 1], [height]) != ()
+
+
+def test_equal_expressions_are_one_object_however_they_are_made():
+    size, axis = SYMBOLS[0], Axis("i", SYMBOLS[1])
+    built = (axis + 1) * size + algebra.floordiv(axis, 3)
+    assert built is algebra.floordiv(Axis("i", Symbol(1, 6)), 3) + size + size * axis
+    assert pickle.loads(pickle.dumps(built)) is copy.deepcopy(built) is built
+    assert Symbol(0, 4) is size is not Symbol(0, 5)

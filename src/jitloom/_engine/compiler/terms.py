@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
 from jitloom._engine.ir.algebra import NEVER, mask_of, recombine, rewrite
@@ -126,13 +126,15 @@ class Accumulator(Term):
 class Indirect(Atom):
     """Indirect indexing: an integer term, inside an index expression. `make` interns it too."""
 
-    __slots__ = ("__weakref__", "term")
+    __slots__ = ("term",)
     _serials = count()
 
-    def __init__(self, term: Term) -> None:
-        super().__init__(f"data{next(self._serials):012}")
-        self.term = term
-        self.axes = term.axes
+    term: Term
+
+    def __new__(cls, term: Term) -> Self:
+        new = cls._new(f"data{next(cls._serials):012}")
+        new.term, new.axes = term, term.axes
+        return new
 
 
 def indirect_terms(indices: Iterable[Index]) -> Iterator[Term]:

@@ -409,10 +409,14 @@ def _ravel(index: tuple[Index, ...], extents: tuple[Index, ...]) -> Index:
 
 def unravel(position: Index, extents: Sequence[Index]) -> tuple[Index, ...]:
     """The inverse of `ravel`, for a position that is in range."""
+    return _unravel(as_index(position), tuple(map(as_index, extents)))
+
+
+@lru_cache(maxsize=1 << 11)
+def _unravel(position: Index, extents: tuple[Index, ...]) -> tuple[Index, ...]:
     index, stride = [], as_index(1)
-    outermost = next((n for n, extent in enumerate(extents) if as_index(extent) != 1), 0)
-    for number in reversed(range(len(extents))):
-        extent = as_index(extents[number])
+    outermost = next((n for n, extent in enumerate(extents) if extent != 1), 0)
+    for number, extent in reversed(list(enumerate(extents))):
         digit = floordiv(position, stride) if extent != 1 else 0
         index.append(mod(digit, extent) if number > outermost else digit)
         stride = stride * extent

@@ -7,9 +7,12 @@ Constants are plain ints. `algebra` adds range analysis, division and substituti
 from __future__ import annotations
 
 import operator
+import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -23,9 +26,9 @@ Mask: TypeAlias = tuple[Index, ...]
 
 @opaque
 class Expr:
-    """A sum of products of atoms. `key` is its canonical text, which decides equality."""
+    """A sum of products of atoms. Those with one `key`, its canonical text, are one object."""
 
-    __slots__ = ("axes", "is_size", "key", "terms")
+    __slots__ = ("__weakref__", "axes", "is_size", "key", "terms")
 
     terms: tuple[tuple[Monomial, int], ...]
     key: str
@@ -33,11 +36,8 @@ class Expr:
     is_size: bool
     """Whether it is known before any loop starts."""
 
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Expr) and self.key == other.key)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return polynomial, (dict(self.terms),)
 
     def __repr__(self) -> str:
         return self.key
@@ -61,17 +61,34 @@ class Expr:
         return -self + other
 
 
+E = TypeVar("E", bound=Expr)
+_interned: WeakValueDictionary[str, Any] = WeakValueDictionary()
+_interning = threading.RLock()
+os.register_at_fork(after_in_child=_interning._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def _intern(new: E) -> E:
+    with _interning:  # two threads' twins would not compare equal
+        first: E = _interned.setdefault(new.key, new)
+    return first
+
+
 class Atom(Expr):
     """A factor that polynomial arithmetic cannot look into."""
 
     __slots__ = ("args",)
 
-    def __init__(self, key: str, args: tuple[Index, ...] = (), *, is_size: bool = False) -> None:
+    args: tuple[Index, ...]
+
+    @classmethod
+    def _new(cls, key: str, args: tuple[Index, ...] = (), *, is_size: bool = False) -> Self:
+        self = object.__new__(cls)
         self.key = key
         self.args = args
         self.terms = (((self,), 1),)
         self.axes = axes_of(*args)
         self.is_size = is_size
+        return self
 
 
 class Axis(Atom):
@@ -79,11 +96,19 @@ class Axis(Atom):
 
     __slots__ = ("extent", "name")
 
-    def __init__(self, name: str, extent: Index) -> None:
-        super().__init__(f"{name}[{extent}]")
-        self.name = name
-        self.extent = extent
-        self.axes = frozenset((self,))
+    name: str
+    extent: Index
+
+    def __new__(cls, name: str, extent: Index) -> Self:
+        key = f"{name}[{extent}]"
+        if (self := _interned.get(key)) is None:
+            new = cls._new(key)
+            new.name, new.extent, new.axes = name, extent, frozenset((new,))
+            return _intern(new)
+        return self  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Axis, (self.name, self.extent)
 
 
 class Symbol(Atom):
@@ -91,10 +116,16 @@ class Symbol(Atom):
 
     __slots__ = ("hint", "slot")
 
-    def __init__(self, slot: int, hint: int) -> None:
-        super().__init__(f"s{slot}~{hint}", is_size=True)
-        self.slot = slot
-        self.hint = hint
+    slot: int
+    hint: int
+
+    def __new__(cls, slot: int, hint: int) -> Self:
+        new = cls._new(f"s{slot}~{hint}", is_size=True)
+        new.slot, new.hint = slot, hint
+        return _intern(new)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (self.slot, self.hint)
 
 
 class Function(Atom):
@@ -102,9 +133,15 @@ class Function(Atom):
 
     __slots__ = ("name",)
 
-    def __init__(self, name: str, *args: Index) -> None:
-        super().__init__(f"{name}{args}", args, is_size=all(map(is_size, args)))
-        self.name = name
+    name: str
+
+    def __new__(cls, name: str, *args: Index) -> Self:
+        new = cls._new(f"{name}{args}", args, is_size=all(map(is_size, args)))
+        new.name = name
+        return _intern(new)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Function, (self.name, *self.args)
 
 
 class Lookup(Atom):
@@ -112,9 +149,15 @@ class Lookup(Atom):
 
     __slots__ = ("operand",)
 
-    def __init__(self, operand: int, *args: Index) -> None:
-        super().__init__(f"e{operand}{args}", args)
-        self.operand = operand
+    operand: int
+
+    def __new__(cls, operand: int, *args: Index) -> Self:
+        new = cls._new(f"e{operand}{args}", args)
+        new.operand = operand
+        return _intern(new)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lookup, (self.operand, *self.args)
 
 
 def _truncated_quotient(a: Any, b: Any) -> Any:
@@ -134,6 +177,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 _KEY = operator.attrgetter("key")
+_NO_AXES: frozenset[Axis] = frozenset()
 
 
 def as_index(value: Any) -> Index:
@@ -147,7 +191,11 @@ def terms_of(index: Index) -> tuple[tuple[Monomial, int], ...]:
 
 
 def axes_of(*indices: Index) -> frozenset[Axis]:
-    return frozenset().union(*[index.axes for index in indices if isinstance(index, Expr)])
+    axes = _NO_AXES
+    for index in indices:
+        if isinstance(index, Expr):
+            axes = axes | index.axes if axes else index.axes
+    return axes
 
 
 def is_size(index: Index) -> bool:
@@ -166,13 +214,16 @@ def polynomial(terms: dict[Monomial, int]) -> Index:
             return factor
         if len(atoms) == 1 and factor == 1:
             return atoms[0]
+    key = "".join([f"{factor:+}{text}" for text, _, factor in spelled])
+    expr: Expr | None = _interned.get(key)
+    if expr is not None:
+        return expr
     expr = Expr()
-    expr.terms = tuple([(atoms, factor) for _, atoms, factor in spelled])
-    expr.key = "".join([f"{factor:+}{text}" for text, _, factor in spelled])
+    expr.terms, expr.key = tuple([(atoms, factor) for _, atoms, factor in spelled]), key
     factors = [atom for _, atoms, _ in spelled for atom in atoms]
     expr.axes = axes_of(*factors)
     expr.is_size = all(atom.is_size for atom in factors)
-    return expr
+    return _intern(expr)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -210,7 +261,10 @@ def extents_of(axes: Iterable[Axis]) -> tuple[Index, ...]:
 
 
 def volume(axes: Iterable[Axis]) -> Index:
-    return product(extents_of(axes))
+    result: Index = 1
+    for axis in axes:
+        result = result * axis.extent
+    return result
 
 
 @lru_cache(maxsize=1 << 11)
@@ -277,7 +331,12 @@ def _hint_of(atom: Atom) -> int:
 
 def hint(index: Index) -> int:
     """The value at the sizes first seen and the origin of the loops. For heuristics only."""
-    return int(evaluate(index, _hint_of)) if isinstance(index, Expr) else index
+    return _hint(index) if isinstance(index, Expr) else index
+
+
+@lru_cache(maxsize=1 << 11)
+def _hint(expr: Expr) -> int:
+    return int(evaluate(expr, _hint_of))
 
 
 @lru_cache(maxsize=1 << 11)
