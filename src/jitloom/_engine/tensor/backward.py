@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any, Protocol
+from weakref import ref
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.errors import DTypeError, GradientError
 from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.capture import CAPTURES, capturing
@@ -32,9 +34,9 @@ from jitloom._engine.tensor.tape import (
 )
 
 _ADD = BINARY["add"]
-_VALUE = operator.itemgetter(0)
 
-_recently_freed: deque[list[GradNode]] = deque()
+_recently_freed: deque[list[ref[GradNode]]] = deque()
+"""Weakly, or the cycle collector would have several dead tapes to walk."""
 LONG_PATH = 64
 """From so many nodes on, the cycle collector waits for the end of the pass."""
 REMEMBERED_PASSES = 8
@@ -160,10 +162,14 @@ def free(path: list[GradNode]) -> None:
         each.step, each.inputs, each.outputs, each.storages = None, None, (), ()
         if each.owner() is None:  # one object fewer for the cycle collector to count
             each.owner = STOPPED.owner
-    _recently_freed.append(path)
-    if len(_recently_freed) > REMEMBERED_PASSES:
-        for each in _recently_freed.popleft():
-            each.parents = ()
+    with LOCK:
+        if _recently_freed:
+            _recently_freed[-1][:] = filter(operator.call, _recently_freed[-1])
+        _recently_freed.append([*map(ref, path)])
+        expired = _recently_freed.popleft() if len(_recently_freed) > REMEMBERED_PASSES else []
+    for reference in expired:
+        if (node := reference()) is not None:
+            node.parents = ()
 
 
 def gradients_of_call(
@@ -191,49 +197,69 @@ class _Pass:
 
     def cross(self, each: GradNode) -> None:
         """Pass the gradient that has accumulated at a node on to its parents."""
-        step, grad = each.step, self.grads.get(each)
-        if isinstance(step, int):
-            if grad is not None:
+        step, grads, active = each.step, self.grads, self.active
+        if type(step) is int:
+            if (grad := grads.get(each)) is not None:
                 (op,) = each.parents
-                grads = self.output_grads.setdefault(op, [None] * len(op.outputs))
-                grads[step] = self.summed(grads[step], grad)
+                found = self.output_grads.setdefault(op, [None] * len(op.outputs))
+                found[step] = self.summed(found[step], grad)
             return
-        seeds = self.output_grads.pop(each, [grad])
-        if not any(seeds) or step is None:
-            return
-        parents = each.parents
-        if isinstance(step, Call):
-            wanted = tuple(map(self.active.__contains__, parents))
-            results = self.derive(each, step.derivative(wanted, tuple(map(bool, seeds))), seeds)
-            parents = [*compress(parents, wanted)]
+        if each in self.output_grads:
+            seeds = self.output_grads.pop(each)
+            seeded = tuple(map(bool, seeds))
+        elif (grad := grads.get(each)) is not None:
+            seeds, seeded = [grad], (True,)
         else:
+            return
+        parents: Iterable[GradNode] = each.parents
+        if isinstance(step, Call):
+            wanted = tuple(map(active.__contains__, parents))
+            results = self.derive(each, step.derivative(wanted, seeded), seeds)
+            if False in wanted:
+                parents = compress(parents, wanted)
+        elif step is not None:
             results = self.call_back(step, seeds)
-        for parent, result in zip(parents, results, strict=True):
-            if result is not None and parent in self.active:
-                self.grads[parent] = self.summed(self.grads.get(parent), result)
+            pairs = zip(parents, results, strict=True)
+            results = [result if parent in active else None for parent, result in pairs]
+        else:
+            return
+        for position, parent in enumerate(parents):
+            if (result := results[position]) is not None:
+                grads[parent] = self.summed(grads[parent], result) if parent in grads else result
 
     def derive(self, each: GradNode, call: Call, seeds: list[Tracked | None]) -> Sequence[Any]:
-        given = [*filter(None, seeds)]
-        values = [*(each.inputs or ()), *each.outputs, *map(_VALUE, given)]
-        site = next(filter(None, each.outputs)).site
+        values = [*(each.inputs or ()), *each.outputs]
+        known, site = len(values), (each.outputs[0] or next(filter(None, each.outputs))).site
+        for seed in seeds:
+            if seed is not None:
+                values.append(seed[0])
         if not self.differentiable:
-            return [out and (out, STOPPED) for out in record(call, values, self.device, site)]
-        nodes = [*each.parents, *output_nodes(each), *[node for _, node in given]]
-        storages = each.storages[: len(values) - len(given)]
-        return self.applied(call, values, nodes, site, storages)
+            return _stopped(record(call, values, self.device, site))
+        nodes = [*each.parents, *output_nodes(each), *[seed[1] for seed in seeds if seed]]
+        return self.applied(call, values, nodes, site, each.storages[:known])
 
     def summed(self, a: Tracked | None, b: Tracked) -> Tracked:
         if a is None:
             return b
+        values = [a[0], b[0]]
         call = call_for(_ADD, (a[0].type, b[0].type), ())
-        result: Tracked = self.applied(call, [a[0], b[0]], [a[1], b[1]], b[0].site)[0]
+        if not self.differentiable:
+            return record(call, values, self.device, b[0].site)[0], STOPPED
+        result: Tracked = self.applied(call, values, [a[1], b[1]], b[0].site)[0]
         return result
 
     def applied(
         self, call: Call, values: Any, parents: Any, site: Site | None, storages: Any = ()
     ) -> list[Any]:
+        """Record `call` on the tape too."""
         outputs = record(call, values, self.device, site)
-        if not self.differentiable or not any(outputs):
-            return [out and (out, STOPPED) for out in outputs]
+        if not any(outputs):
+            return outputs
         nodes = taped(call, parents, values, outputs, storages)
         return [out and (out, node) for out, node in zip(outputs, nodes, strict=True)]
+
+
+def _stopped(outputs: list[Any]) -> list[Any]:
+    for position, output in enumerate(outputs):  # in place, which spares a comprehension's call
+        outputs[position] = output and (output, STOPPED)
+    return outputs

@@ -32,6 +32,7 @@ class GradNode:
     """
 
     __slots__ = (
+        "__weakref__",
         "hook",
         "inputs",
         "outputs",
