@@ -72,7 +72,8 @@ class TensorBase:
 
     @classmethod
     def _from_numpy(cls, array: NDArray[Any], dtype: DType) -> Self:
-        return cls._of(from_numpy(array, dtype, PLACEMENT.device), fresh_leaf(dtype))
+        node = fresh_leaf(dtype) if cls._tracks_by_default else STOPPED
+        return cls._of(from_numpy(array, dtype, PLACEMENT.device), node)
 
     @classmethod
     def _operand(cls, operand: Any) -> Any:

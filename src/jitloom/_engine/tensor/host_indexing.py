@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +16,13 @@ from numpy.typing import NDArray
 from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.memory import HOST_POOL
 from jitloom._engine.ir.capture import CAPTURES
-from jitloom._engine.ir.dtypes import BOOL
+from jitloom._engine.ir.dtypes import BOOL, INT64, DType
 from jitloom._engine.ops import elementwise
-from jitloom._engine.ops.indexing import Key
+from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key, select
+from jitloom._engine.ops.shapes import reshape
 from jitloom._engine.purity import intrinsic
 from jitloom._engine.runtime.value import from_numpy
-from jitloom._engine.tensor.base import TensorT, apply
+from jitloom._engine.tensor.base import TensorBase, TensorT, apply
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.numpy_views import numpy_take
 from jitloom._engine.tensor.tape import STOPPED
@@ -43,16 +45,36 @@ def take_on_host(
     index, is_borrowed = lookups[0], storage.backing is not None and storage.array is not None
     if not is_borrowed and (index._storage.stored.call or PLACEMENT.device.pool is not HOST_POOL):
         return None
-    if CONTEXT.grad_enabled and not x._grad_node().stopped:
+    if _is_tracked(x):
         return None
     with LOCK:
         indices = index._read() if is_borrowed else index._on_host()
         if indices is None or indices.dtype.kind != "i" or (array := x._on_host()) is None:
             return None
         found = numpy_take(array, key, indices, math.inf if is_borrowed else LARGEST_RESULT)
-    if found is None:
+    return None if found is None else _constant(kind, found, storage.stored.type.dtype)
+
+
+@intrinsic
+def masked_on_host(kind: type[TensorT], x: TensorT, mask: TensorT) -> TensorT | None:
+    """`x[mask]`, with one position for all the axes of the mask, which this computes.
+
+    Gives None where `nonzero_on_host` does, and for a mask that does not fit.
+    """
+    if CAPTURES or PLACEMENT.device.pool is not HOST_POOL:
         return None
-    return kind._of(from_numpy(found, storage.stored.type.dtype, PLACEMENT.device), STOPPED)
+    type, covered = x._storage.stored.type, mask._storage.stored.type.shape
+    if not covered or covered != type.shape[: len(covered)]:
+        return None
+    positions = mask._read(_positions)
+    shape = math.prod(covered), *type.shape[len(covered) :]
+    if not _is_tracked(x):
+        with LOCK:
+            if (array := x._on_host()) is not None and array.flags.c_contiguous:
+                return _constant(kind, array.reshape(shape).take(positions, 0), type.dtype)
+    rows = x if len(covered) == 1 else apply(kind, reshape, (x,), (("shape", shape),))
+    operands, key = (rows, kind._from_numpy(positions, INT64)), (LOOKUP, *[WHOLE] * len(shape[1:]))
+    return apply(kind, select, operands, (("key", key),))  # type: ignore[no-any-return]
 
 
 @intrinsic
@@ -69,9 +91,21 @@ def nonzero_on_host(kind: type[TensorT], x: TensorT) -> NDArray[np.int64] | None
     return coordinates
 
 
+def _is_tracked(x: TensorBase) -> bool:
+    return CONTEXT.grad_enabled and not x._grad_node().stopped
+
+
+def _constant(kind: type[TensorT], array: NDArray[Any], dtype: DType) -> TensorT:
+    return kind._of(from_numpy(array, dtype, PLACEMENT.device), STOPPED)
+
+
+def _positions(mask: NDArray[Any]) -> NDArray[np.int64]:
+    return mask.ravel().nonzero()[0]
+
+
 def _coordinates(mask: NDArray[np.bool_]) -> NDArray[np.int64]:
     """Several times as quick as `mask.nonzero()` is for more than one axis."""
-    (rest,) = mask.ravel().nonzero()
+    rest = _positions(mask)
     if mask.ndim == 1:
         return rest[None]
     coordinates = np.empty((mask.ndim, len(rest)), np.int64)

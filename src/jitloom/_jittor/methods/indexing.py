@@ -31,7 +31,7 @@ from jitloom._engine.ops.indexing import (
 )
 from jitloom._engine.purity import pure
 from jitloom._engine.tensor.base import TensorBase, apply
-from jitloom._engine.tensor.host_indexing import nonzero_on_host, take_on_host
+from jitloom._engine.tensor.host_indexing import masked_on_host, nonzero_on_host, take_on_host
 from jitloom._jittor.arguments import DTypeLike, axis_in, check_fits, index_dtype, ints
 from jitloom._jittor.methods.base import VarBase, VarLike, as_var, record, record_all
 from jitloom._jittor.methods.elementwise import Elementwise
@@ -191,6 +191,9 @@ class Indexing(Reductions[V]):
             return row
         if isinstance(slices, np.integer):
             return Indexing.getitem(x, int(slices))
+        is_mask = isinstance(slices, TensorBase) and _is_mask(slices)
+        if is_mask and (found := masked_on_host(VarBase._Var, x, slices)) is not None:
+            return found
         key, lookups = _parse(x, slices)
         if lookups and (found := take_on_host(VarBase._Var, x, key, lookups)) is not None:
             return found

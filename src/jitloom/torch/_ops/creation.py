@@ -43,13 +43,14 @@ def with_options(
     """A new tensor, with the options that all factories take. The engine does its own pinning."""
     if layout is not None and layout is not dtypes.strided:
         raise unsupported(f"the layout {layout}")
-    x._label(devices.get_default_device() if device is None else devices.use(device))
-    shape = shape_of(x)
-    order = (
-        None if memory_format is None else memory_formats.format_order(memory_format, len(shape))
-    )
-    for each in (x, *(x._parts or ())):
-        each._layout = _layout.dense(shape, True, order)
+    if device is not None or META.is_in_use:  # otherwise it is where it belongs
+        x._label(devices.get_default_device() if device is None else devices.use(device))
+    shape, order = x._storage.stored.type.shape, None
+    if memory_format is not None:
+        order = memory_formats.format_order(memory_format, len(shape))
+    x._layout = _layout.dense(shape, True, order)
+    for part in x._parts or ():
+        part._layout = x._layout
     if requires_grad:
         x.requires_grad = True
     return x
@@ -102,11 +103,14 @@ def _numbers_for_tensors(data: Any) -> Any:
 
 
 def _from_data(data: Any, dtype: Any) -> Tensor:
+    if isinstance(data, np.ndarray):
+        own = from_numpy_dtype(data.dtype)
+        return from_array(np.asarray(data), as_dtype(dtype) if dtype else own)
     if isinstance(data, TensorBase):
         source = (data if isinstance(data, Tensor) else record(shapes.identity, data)).detach()
         return source.to(dtype or source.dtype, copy=True)
-    if not isinstance(data, Sequence | np.ndarray) and hasattr(data, "__array__"):
-        data = np.asarray(data)
+    if hasattr(data, "__array__") and not isinstance(data, Sequence):
+        return _from_data(np.asarray(data), dtype)
     found: set[dtypes.dtype] = set()
     _leaf_dtypes(data, found)
     target = as_dtype(dtype) if dtype else dtypes.common_dtype(list(found) or [DEFAULT.dtype])
@@ -114,7 +118,7 @@ def _from_data(data: Any, dtype: Any) -> Tensor:
     if array.dtype.kind == "O":
         raise OverflowError("An integer in the data does not fit in 64 bits.")
     is_narrowed = target._engine.is_integer and array.dtype != target._numpy
-    if is_narrowed and array.size and not isinstance(data, np.ndarray):
+    if is_narrowed and array.size:
         check_fits(array.min().item(), target)
         check_fits(array.max().item(), target)
     return from_array(array, target)
@@ -174,10 +178,13 @@ def from_numpy(ndarray: NDArray[Any]) -> Tensor:
     if not isinstance(ndarray, np.ndarray):
         raise TypeError(f"from_numpy takes an ndarray, but got a {type(ndarray).__name__}.")
     dtype = from_numpy_dtype(ndarray.dtype)
-    if min(ndarray.strides, default=0) < 0 or not ndarray.dtype.isnative:
-        raise ValueError("from_numpy cannot share negative strides or swapped bytes; pass a copy.")
-    if any(step % ndarray.itemsize for step in ndarray.strides):
-        raise ValueError("from_numpy needs strides that are whole elements; pass a copy.")
+    if not ndarray.dtype.isnative:
+        raise ValueError("from_numpy cannot share swapped bytes; pass a copy.")
+    for step in ndarray.strides:
+        if step < 0:
+            raise ValueError("from_numpy cannot share negative strides; pass a copy.")
+        if step % ndarray.itemsize:
+            raise ValueError("from_numpy needs strides that are whole elements; pass a copy.")
     if dtype.is_complex:
         return Tensor._from_parts(from_numpy(ndarray.real), from_numpy(ndarray.imag))
     x = aliasing.borrowing(Tensor, np.asarray(ndarray), dtype._engine)
@@ -331,7 +338,7 @@ def arange(
     count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
     first, stride = _truncated([start, step], target)
     steps = record(creation.arange, first, stride, count=count, dtype=target._engine)
-    return with_options(steps.to(target), **options)
+    return with_options(steps if steps.dtype is target else steps.to(target), **options)
 
 
 @function(name="range")

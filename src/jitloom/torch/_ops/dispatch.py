@@ -17,6 +17,8 @@ from functools import cache, update_wrapper
 from types import EllipsisType, NoneType
 from typing import Any
 
+import numpy as np
+
 from jitloom._engine.backends.base import META
 from jitloom._engine.ir.capture import capturing, refuse_capture
 from jitloom._engine.tensor.context import CONTEXT
@@ -43,7 +45,7 @@ MODES_IN_USE: list[None] = []
 """An item for each mode of any thread: quicker to test than this thread's own."""
 PLAIN: set[type] = {Tensor, Size, dtypes.dtype, devices.device}
 """Types that are known not to override `__torch_function__`."""
-PLAIN.update((bool, int, float, complex, str, slice, NoneType, EllipsisType))
+PLAIN.update((bool, int, float, complex, str, slice, NoneType, EllipsisType, np.ndarray))
 
 _NEVER_DISPATCHED = (
     "as_subclass as_var is_tensor typename from_numpy frombuffer from_dlpack manual_seed seed "

@@ -27,7 +27,7 @@ from jitloom._engine.ops.shapes import overwrite
 from jitloom._engine.tensor import aliasing
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.flushing import compute
-from jitloom._engine.tensor.host_indexing import take_on_host
+from jitloom._engine.tensor.host_indexing import masked_on_host, take_on_host
 from jitloom._engine.tensor.saved import saving
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.autocast import CUDA_PROMOTE, Policy, rounded_once
@@ -42,6 +42,7 @@ from jitloom.torch._tensor.sparse_gradients import note_lookup
 from jitloom.torch._tensor.tensor import Tensor
 
 _BASIC = frozenset((int, slice, type(None), type(...)))
+_BOUNDS = frozenset((int, type(None)))
 _MASKS = BOOL, UINT8
 _NOT_NUMBERS = Tensor, Sequence, np.ndarray, slice, type(None), type(...)
 
@@ -100,19 +101,25 @@ def _saving_masks(result: Tensor, subscript: Any) -> Tensor:
     return saving("indexing", result, *[x for x in items if isinstance(x, Tensor)])
 
 
-def _is_basic(items: tuple[Any, ...]) -> bool:
-    """Whether there is nothing to convert, and no step to check."""
+def _basic(items: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """The items with each slice as its start and stop, or None if any needs converting."""
+    found = []
     for item in items:
-        if type(item) not in _BASIC or (type(item) is slice and item.step is not None):
-            return False
-    return True
+        if type(item) is slice:
+            start, stop = item.start, item.stop
+            if item.step is not None or type(start) not in _BOUNDS or type(stop) not in _BOUNDS:
+                return None
+            found.append((start, stop))
+        elif type(item) in _BASIC:
+            found.append(item)
+        else:
+            return None
+    return tuple(found)
 
 
 def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
     """The key, and the index operands that it refers to."""
     items, shape = _items(subscript), shape_of(x)
-    if _is_basic(items):
-        return resolve(items, shape), ()
     marks, lookups, has_arrays = [], [], False
     for given in items:
         item = given if type(given) in _BASIC else _subscript(given)
@@ -143,16 +150,15 @@ def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
 
 @method(linear=True)
 def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
-    items = subscript if type(subscript) is tuple else (subscript,)
-    if _is_basic(items):
-        layout = input._strided()
-        return aliasing.make_view(input, view_specs.select(layout, resolve(items, layout.shape)))
+    basic = _basic(subscript if type(subscript) is tuple else (subscript,))
+    if basic is not None:
+        return aliasing.make_view(input, view_specs.subscripted(input._strided(), basic))
     if subscript is False or _is_mask(subscript):
         if _is_false(subscript):
             return input[None][:0].clone()
-        if subscript.ndim > 1 and _can_flatten(input, subscript):  # one index for all its axes
-            rows = views.flatten(input, 0, subscript.ndim - 1)
-            return _saving_masks(__getitem__(rows, views.flatten(subscript)), subscript)
+        found = None if is_reordered(input) else masked_on_host(Tensor, input, subscript)
+        if found is not None:
+            return _saving_masks(found, subscript)
     key, lookups = _parse(input, subscript)
     if lookups:
         found = take_on_host(Tensor, input, key, lookups)
@@ -162,10 +168,6 @@ def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
     view = aliasing.make_view(input, view_specs.select(input._strided(), key))
     has_mask = any(type(item) in (bool, np.bool_) or _is_mask(item) for item in _items(subscript))
     return view.clone() if has_mask else view
-
-
-def _can_flatten(x: Tensor, mask: Tensor) -> bool:
-    return shape_of(mask) == shape_of(x)[: mask.ndim] and not is_reordered(x)
 
 
 def checked_value(x: Tensor, value: Any) -> Any:

@@ -97,7 +97,7 @@ def _wrap(plain: Function, name: str) -> Function:
                     _check_separate(name, out, (*args, *keywords.values()))
                 result = without_casts(call, args, keywords)
                 return _write_out(name, out, result, getattr(plain, "exact_out", False))
-        if META.is_in_use or (keywords and "device" in keywords):
+        if META.is_in_use or (keywords and keywords.get("device") is not None):
             device = default_for_call(() if name in TAKE_DATA else args, keywords)
             if device is not None:
                 return with_default(device, call, args, keywords)

@@ -48,9 +48,13 @@ def with_axis_order(result: Tensor, order: Shape) -> Tensor:
 def is_reordered(x: Any) -> bool:
     """A quick test, which is false for nearly all tensors, and for numbers."""
     layout = getattr(x, "_layout", None)
-    if layout is None or is_descending(layout.strides):
-        return False
-    return not (layout.is_known and is_dense(layout.shape, layout.strides))
+    return layout is not None and len(layout.strides) > 1 and _may_be_reordered(layout)
+
+
+@lru_cache(maxsize=4096)
+def _may_be_reordered(layout: Layout) -> bool:
+    shape, strides, _, is_known = layout
+    return not (is_descending(strides) or (is_known and is_dense(shape, strides)))
 
 
 def has_channels_last(x: Tensor, ranks: Sequence[int] = (4, 5)) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 from jitloom._engine.errors import AxisError, ShapeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import indexing, manipulation, shapes
-from jitloom._engine.ops.indexing import WHOLE, Key
+from jitloom._engine.ops.indexing import WHOLE, Key, resolve
 from jitloom._engine.tensor import layout as _layout
 from jitloom._engine.tensor.layout import Layout, axis_among
 from jitloom._engine.tensor.view_ops import ViewSpec
@@ -26,6 +26,13 @@ _cached = lru_cache(maxsize=4096)
 def select(old: Layout, key: Key) -> ViewSpec:
     """For a key without index operands."""
     return (indexing.select, (("key", key),)), _layout.selected(old, key)
+
+
+@_cached
+def subscripted(old: Layout, items: tuple[Any, ...]) -> ViewSpec:
+    """For ints, None, `...` and slices. A slice cannot be hashed, so it comes as (start, stop)."""
+    plain = [slice(*each) if type(each) is tuple else each for each in items]
+    return select(old, resolve(plain, old.shape))
 
 
 def select_along(old: Layout, axis: int, entry: Any) -> ViewSpec:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 from jitloom import torch
@@ -58,6 +59,7 @@ def pad(
     return Tensor._from_parts(padded(real, fill.real), padded(imaginary, fill.imag))
 
 
+@lru_cache(maxsize=256)
 def _spacing(factor: float, old: int, new: int) -> vision.Ratio:
     ratio = 1 / Fraction(factor).limit_denominator(1 << 24)
     return None if ratio * new == old else (ratio.numerator, ratio.denominator)
