@@ -12,7 +12,15 @@ import numpy as np
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, Scalar, promote
-from jitloom._engine.ir.node import ArrayType, Constant, Gradients, Node, Operand, Primitive
+from jitloom._engine.ir.node import (
+    ArrayType,
+    Batches,
+    Constant,
+    Gradients,
+    Node,
+    Operand,
+    Primitive,
+)
 from jitloom._engine.ir.sizes import SymbolicSize
 
 OPS: dict[str, Elementwise] = {}
@@ -46,6 +54,17 @@ class Elementwise(Primitive):
     def gradient(self, grad: Node, out: Node, *args: Node) -> Gradients:
         return self.rule(grad, out, *args) if self.rule else ()
 
+    def tangent(self, tangents: Gradients, out: Node, *args: Node) -> Node | None:
+        """Its Jacobians are diagonal, so the reverse rule serves both ways."""
+        if self is CAST or self.rule is None:
+            return tangents[0] if self is CAST else None
+        terms = [self.rule(t, out, *args)[n] for n, t in enumerate(tangents) if t is not None]
+        present = [term for term in terms if term is not None]
+        return reduce(ADD, present) if present else None
+
+    def batched(self, batches: Batches, out: Node, *args: Node) -> Node:
+        return reindex.along_leading_axes(self, batches, out, *args)
+
     def __call__(self, *operands: Operand) -> Node:
         nodes = [as_node(operand) for operand in operands]
         weak = all(node.type.weak for node in nodes)
@@ -76,6 +95,9 @@ class CheckIndex(Primitive):
     """
 
     what: str
+
+    def batched(self, batches: Batches, out: Node, *args: Node) -> Node:
+        return reindex.along_leading_axes(self, batches, out, *args)
 
 
 def as_node(operand: Operand) -> Node:

@@ -21,6 +21,8 @@ _ARGS = attrgetter("args")
 Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Node | Scalar"
 Gradients: TypeAlias = Sequence["Node | None"]
+Batches: TypeAlias = Sequence["Node | None"]
+"""For each argument, itself with a batch axis in front, or None if all slices share it."""
 
 
 @opaque
@@ -56,6 +58,9 @@ class ArrayType:
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
+    def batched(self, size: Index) -> ArrayType:
+        return ArrayType((size, *self.extents), self.dtype, self.weak)
+
 
 concrete_type = lru_cache(maxsize=4096)(ArrayType)
 """`ArrayType` for a tuple of ints. It is quicker, and keeps recent types from being made anew."""
@@ -72,6 +77,18 @@ class Primitive:
     def gradient(self, grad: Node, out: Node, *args: Node) -> Gradients:
         """The gradient for each argument, as ordinary ops. Trailing Nones may be left out."""
         return ()
+
+    def tangent(self, tangents: Gradients, out: Node, *args: Node) -> Node | None:
+        """The tangent of `out`. Without a rule of its own, that of `gradient` is transposed."""
+        return NotImplemented  # type: ignore[no-any-return]
+
+    def batched(self, batches: Batches, out: Node, *args: Node) -> Node:
+        """`out` for all slices, along a new first axis."""
+        raise NotImplementedError(f"vmap cannot map the primitive {type(self).__name__}.")
+
+
+def batch_size(batches: Batches) -> Index:
+    return next(batch.extents[0] for batch in batches if batch is not None)
 
 
 @dataclass(frozen=True)
@@ -104,6 +121,10 @@ class Stored(Primitive):
 
     def gradient(self, grad: Node, out: Node, *args: Node) -> Gradients:
         return (grad,)
+
+    def batched(self, batches: Batches, out: Node, *args: Node) -> Node:
+        assert batches[0] is not None
+        return stored(batches[0], None if self.order is None else [0, *[n + 1 for n in self.order]])
 
 
 class LibraryCall(Primitive):

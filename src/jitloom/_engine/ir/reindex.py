@@ -16,14 +16,17 @@ from jitloom._engine.ir.algebra import (
     mask_of,
     nonnegative,
     ravel,
+    rewrite,
     substitute,
     unravel,
 )
 from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType, Scalar
 from jitloom._engine.ir.expr import (
+    Atom,
     Axis,
     Function,
     Index,
+    Lookup,
     Mask,
     as_index,
     atoms_in,
@@ -32,10 +35,12 @@ from jitloom._engine.ir.expr import (
 )
 from jitloom._engine.ir.node import (
     ArrayType,
+    Batches,
     Gradients,
     Node,
     Operand,
     Primitive,
+    batch_size,
     specialized_extents,
 )
 from jitloom._engine.ir.sizes import as_size
@@ -81,6 +86,30 @@ class IndexMap:
         values = dict(zip(self.axes, point, strict=True))
         index = tuple([substitute(i, values) for i in self.index])
         return index, mask_of([substitute(condition, values) for condition in self.mask])
+
+    def batched(self, size: Index, lookups: Batches, *, into_batch: bool) -> IndexMap:
+        """With a first axis of `size` in its space and, if `into_batch`, in its target."""
+        axes, exprs = _after_batch_axis(size, self.space, (*self.index, *self.mask), lookups)
+        first, rank = axes[:1] if into_batch else (), len(self.index)
+        target, at = (*extents_of(first), *self.target), (*first, *exprs[:rank])
+        return index_map(axes, target, at, where=exprs[rank:], in_bounds=True)
+
+
+def _after_batch_axis(
+    size: Index, space: Sequence[Index], exprs: Iterable[Index], lookups: Batches
+) -> tuple[tuple[Axis, ...], list[Index]]:
+    """Axes with one more in front, and `exprs` in those. A batched lookup reads its own slice."""
+    axes = indices(size, *space)
+    batch, *others = coordinates(axes)
+    renamed: dict[Atom, Index] = dict(zip(indices(*space), others, strict=True))
+
+    def leaf(atom: Atom) -> Index:
+        if not isinstance(atom, Lookup):
+            return renamed.get(atom, atom)
+        at = [rewrite(arg, leaf) for arg in atom.args]
+        return Lookup(atom.operand, *(at if lookups[atom.operand] is None else [batch, *at]))
+
+    return axes, [rewrite(expr, leaf) for expr in exprs]
 
 
 def index_map(
@@ -132,6 +161,14 @@ class Reindex(Primitive):
         # An element that is read several times collects the gradient of every reader.
         return (_reduce("add", grad, self.map, args[1:]),)
 
+    def tangent(self, tangents: Gradients, out: Node, *args: Node) -> Node | None:
+        return None if tangents[0] is None else Node(self, (tangents[0], *args[1:]), out.type)
+
+    def batched(self, batches: Batches, out: Node, *args: Node) -> Node:
+        size = batch_size(batches)
+        map = self.map.batched(size, batches[1:], into_batch=batches[0] is not None)
+        return Node(type(self)(map), _batched_or_shared(batches, args), out.type.batched(size))
+
 
 @dataclass(frozen=True)
 class Reshape(Reindex):
@@ -178,6 +215,36 @@ class ReindexReduce(Primitive):
         # Every element that ties for the extreme gets the whole gradient.
         return where(x.eq(gathered(out)), gathered(grad), 0), *blank, where(base.eq(out), grad, 0)
 
+    def tangent(self, tangents: Gradients, out: Node, *args: Node) -> Node | None:
+        if self.op not in ("add", "set"):
+            return super().tangent(tangents, out, *args)
+        x, *lookups = args[:-1] if self.onto else args
+        tangent, total = tangents[0], tangents[-1] if self.onto else None
+        if self.op == "set":
+            written = elementwise.full_like(x, 0) if tangent is None else tangent
+            return _reduce("set", written, self.map, lookups, total)
+        for term in () if tangent is None else _product_terms(tangent):
+            if lookups:
+                total = _reduce("add", term, self.map, lookups, total)
+            else:
+                summed = _reduce("add", term, self.map)
+                total = summed if total is None else total + summed
+        return total
+
+    def batched(self, batches: Batches, out: Node, *args: Node) -> Node:
+        size, end = batch_size(batches), len(args) - self.onto
+        x, *base = all_batched([batches[0], *batches[end:]], [args[0], *args[end:]], size)
+        lookups = _batched_or_shared(batches[1:end], args[1:end])
+        map = self.map.batched(size, batches[1:end], into_batch=True)
+        batched = ReindexReduce(self.op, map, self.onto)
+        return Node(batched, (x, *lookups, *base), out.type.batched(size))
+
+
+def _product_terms(x: Node) -> tuple[Node, ...]:
+    """The product rule's two terms, which are contractions only if they are summed apart."""
+    is_sum = x.primitive is elementwise.ADD
+    return x.args if is_sum and all(term.primitive is elementwise.MUL for term in x.args) else (x,)
+
 
 @dataclass(frozen=True)
 class Reduce(Primitive):
@@ -196,6 +263,33 @@ class IndexValue(Primitive):
     """out[i] = expr(i). The args are index operands."""
 
     expr: Index
+
+    def batched(self, batches: Batches, out: Node, *args: Node) -> Node:
+        size = batch_size(batches)
+        _, (expr,) = _after_batch_axis(size, out.extents, [self.expr], batches)
+        return Node(IndexValue(expr), _batched_or_shared(batches, args), out.type.batched(size))
+
+
+def repeated(x: Node, size: Index) -> Node:
+    """A view of `x` in each of `size` slices."""
+    axes = indices(size, *x.extents)
+    return _gather(x, index_map(axes, x.extents, axes[1:], in_bounds=True))
+
+
+def all_batched(batches: Batches, args: Sequence[Node], size: Index) -> tuple[Node, ...]:
+    pairs = zip(batches, args, strict=True)
+    return tuple([repeated(arg, size) if batch is None else batch for batch, arg in pairs])
+
+
+def _batched_or_shared(batches: Batches, args: Sequence[Node]) -> tuple[Node, ...]:
+    pairs = zip(batches, args, strict=True)
+    return tuple([arg if batch is None else batch for batch, arg in pairs])
+
+
+def along_leading_axes(self: Primitive, batches: Batches, out: Node, *args: Node) -> Node:
+    """The batching rule of a primitive that treats the leading axes of all its arguments alike."""
+    size = batch_size(batches)
+    return Node(self, all_batched(batches, args, size), out.type.batched(size))
 
 
 def axes_over(*shape: Index) -> tuple[Axis, ...]:

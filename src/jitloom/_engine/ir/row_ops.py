@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from jitloom._engine.ir.algebra import indices
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ir.node import ArrayType, Gradients, Node, Primitive
-from jitloom._engine.ir.reindex import reindex
+from jitloom._engine.ir.reindex import along_leading_axes, reindex
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,21 @@ class PrefixReduce(Primitive):
             raise NotImplementedError("A prefix product's gradient is declared by its composite.")
         return (_reversed(prefix_reduce("add", _reversed(grad))),)
 
+    def tangent(self, tangents: Gradients, out: Node, *args: Node) -> Node | None:
+        if self.op != "add" or tangents[0] is None:
+            return super().tangent(tangents, out, *args)
+        return prefix_reduce("add", tangents[0])
+
+    batched = along_leading_axes
+
 
 @dataclass(frozen=True)
 class ArgSort(Primitive):
     """The positions that sort the last axis. Ties keep their order, and NaN is the greatest."""
 
     descending: bool
+
+    batched = along_leading_axes
 
 
 def _reversed(x: Node) -> Node:

@@ -67,7 +67,7 @@ def gradients(
     if not value.type.dtype.is_float:
         raise DTypeError(f"Only floats can be differentiated, but the loss is {value.type}.")
     if root.inputs is None:
-        raise _freed()
+        raise freed_error()
     wanted = {target._grad_fn for target in targets if not target._grad_fn.stopped}
     if root.stopped or not wanted:
         return [None] * len(targets)
@@ -117,14 +117,14 @@ def propagate(
     for each in order:
         is_needed = not active.isdisjoint(each.parents)
         if each.inputs is None and (is_needed or wanted is None):
-            raise _freed()
+            raise freed_error()
         if is_needed:
             active.add(each)
             path.append(each)
     if inspect is not None:
         inspect(path, active)
 
-    backward, crossed = _Pass(active, differentiable, call_back), set(path)
+    backward, crossed = TapePass(active, differentiable, call_back), set(path)
     grads = backward.grads
     if follower is not None:
         follower.begin(path)
@@ -148,7 +148,7 @@ def propagate(
     return {each: grads[each] for each in targets if each in grads}, path
 
 
-def _freed() -> GradientError:
+def freed_error() -> GradientError:
     return GradientError(
         "An earlier backward pass has freed part of the graph that this gradient needs.",
         hint="Pass retain_graph=True to the earlier one.",
@@ -179,11 +179,11 @@ def gradients_of_call(
     assert isinstance(node.step, Call)
     wanted = tuple([not parent.stopped for parent in node.parents])
     call = node.step.derivative(wanted, tuple(map(bool, seeds)))
-    results = iter(_Pass(set(), differentiable, operator.call).derive(node, call, seeds))
+    results = iter(TapePass(set(), differentiable, operator.call).derive(node, call, seeds))
     return [next(results) if is_wanted else None for is_wanted in wanted]
 
 
-class _Pass:
+class TapePass:
     def __init__(
         self, active: set[GradNode], differentiable: bool, call_back: Callable[[Any, Any], Any]
     ) -> None:

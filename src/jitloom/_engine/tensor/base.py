@@ -18,6 +18,7 @@ from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ops.shapes import at_least_1d, identity
 from jitloom._engine.ops.traits import Op
 from jitloom._engine.purity import intrinsic
+from jitloom._engine.runtime.batched import TRANSFORMS, Batched, check_write
 from jitloom._engine.runtime.call_sites import user_site
 from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG, Undo
 from jitloom._engine.runtime.pending import record, tie_outputs
@@ -33,7 +34,7 @@ from jitloom._engine.runtime.value import (
     number,
     type_only,
 )
-from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
+from jitloom._engine.tensor.context import CONTEXT, PLACEMENT, carries_tangent
 from jitloom._engine.tensor.flushing import LIVE_TENSORS, compute
 from jitloom._engine.tensor.numpy_views import numpy_selection, selection_source
 from jitloom._engine.tensor.storage import Storage, lend
@@ -97,6 +98,8 @@ class TensorBase:
 
     def _rebind(self, value: Value, node: GradNode) -> None:
         """`node` must belong to no other tensor."""
+        if TRANSFORMS:
+            check_write(self._storage, value, allows_local=True)
         if PENDING_CHECKS and UNDO_LOG.is_logging:
             UNDO_LOG.log(TensorBase._undo, self, value, self._storage.value, self._grad_fn)
         storage = self._storage
@@ -160,6 +163,8 @@ class TensorBase:
                 if (found := _selected(value)) is not None:
                     return convert(found)
                 compute([value])
+            elif type(value) is Batched:
+                return convert(value.level.read(value))
             return convert(elements_of(value))
 
     def _share(self) -> NDArray[Any]:
@@ -243,12 +248,13 @@ def apply(kind: type[TensorT], op: Op, operands: Sequence[Any], attributes: Attr
         call = call_for(at_least_1d(op), call.operands, attributes)
     outputs = record(call, values, device, user_site())
     nodes: Any = None
-    if is_tracked and CONTEXT.grad_enabled:
+    if is_tracked and (CONTEXT.grad_enabled or (TRANSFORMS and carries_tangent(parents))):
         if not kind._saves_storages or (call.is_linear and not call.has_indices):
             storages = ()
         elif call.is_linear:  # whose gradient reads no float
             storages = [None if not x or x.stored.type.dtype.is_float else x for x in storages]
-        if call.returns_tuple or CAPTURES or PACKING or not outputs[0].type.dtype.is_float:
+        is_watched = CAPTURES or PACKING or TRANSFORMS
+        if call.returns_tuple or is_watched or not outputs[0].type.dtype.is_float:
             nodes = taped(call, parents, values, outputs, storages)
         else:  # the usual case of `taped` and of the node's constructor, spared their calls
             node, value = _new(GradNode), outputs[0]

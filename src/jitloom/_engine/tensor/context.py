@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +31,10 @@ class Context(threading.local):
     """Where factories put their results: the thread's setting, and then each enclosing block's."""
     saved_hooks: tuple[Any, ...] = ()
     """Outermost first: those that pack what the tape saves."""
+    maps: tuple[Any, ...] = ()
+    """Outermost first: the levels of `vmap` whose functions are running."""
+    duals: tuple[Any, ...] = ()
+    """Outermost first: the levels of forward mode, whose tangents pass without grad mode too."""
     scoped: frozenset[str] = frozenset()
     """The modes that `set_mode` sets for this thread alone."""
 
@@ -47,6 +51,13 @@ class Placement:
 
 CONTEXT = Context()
 PLACEMENT = Placement()
+
+
+@intrinsic
+def carries_tangent(nodes: Iterable[Any]) -> bool:
+    """Whether forward mode needs an op on tensors with these autograd nodes to be taped."""
+    levels = () if CONTEXT.inference else CONTEXT.duals
+    return any(level.carries(node) for node in nodes for level in levels)
 
 
 @intrinsic

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from jitloom._engine.ir.call import Call
-from jitloom._engine.ir.capture import CAPTURES, capturing
+from jitloom._engine.ir.capture import CAPTURES, capturing, refuse_capture
 from jitloom._engine.purity import intrinsic, opaque
+from jitloom._engine.runtime.batched import TRANSFORMS, Batched, innermost
 from jitloom._engine.runtime.value import Value, next_serial, type_only
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 
@@ -78,6 +79,49 @@ class Leaf(GradNode):
     __slots__ = ()
 
 
+@intrinsic
+class BatchedNode(GradNode):
+    """Of a batched value. Its twin `whole`, on the outer tape, is that of all slices together."""
+
+    __slots__ = ("_hook", "level", "whole")
+
+    whole: GradNode
+    level: Callable[[], Any]
+    """A weak reference."""
+
+    @property  # type: ignore[override]
+    def hook(self) -> Any:
+        return self._hook
+
+    @hook.setter
+    def hook(self, hook: Any) -> None:
+        self._hook = hook
+        if hook is not None and not self.whole.stopped:
+            self.whole.hook = self.level().mapped_hook(hook)
+
+    def cut(self) -> None:
+        super().cut()
+        if self.stopped and not self.whole.stopped:
+            self.whole.stopped = True
+            self.whole.cut()
+
+
+@opaque
+@intrinsic
+class ForwardOnly:
+    """A step that was taken without grad mode: tangents pass it, and gradients do not."""
+
+    who = "NoGrad"
+
+    def __init__(self, step: Call | Rule, parents: int) -> None:
+        self.step, self.parents = step, parents
+
+    def __call__(self, seeds: object) -> list[Tracked | None]:
+        return [None] * self.parents
+
+
+NodeT = TypeVar("NodeT", bound=GradNode)
+
 STOPPED = GradNode()
 STOPPED.stopped = True
 
@@ -104,6 +148,16 @@ def taped(
     call: Call, parents: Sequence[GradNode], inputs: Any, outputs: Any, storages: Any = ()
 ) -> list[GradNode]:
     """A node for each output of `call`."""
+    if TRANSFORMS:
+        # A linear call keeps no value of its operands, and its gradient does not depend on them.
+        pairs = zip(parents, inputs, strict=True)
+        parents = [
+            STOPPED if type(p) is BatchedNode and type(x) is not Batched else p for p, x in pairs
+        ]
+        if level := innermost(inputs):
+            return level.taped(call, parents, inputs, outputs, storages)  # type: ignore[no-any-return]
+        if CONTEXT.duals and not CONTEXT.grad_enabled:
+            return output_nodes(step_node(GradNode, call, parents, inputs, outputs))
     saved = inputs
     if call.is_linear:
         saved, outputs = without_floats(call, inputs), [*map(type_only, outputs)]
@@ -115,6 +169,37 @@ def taped(
     if PACKING and CONTEXT.saved_hooks:
         CONTEXT.saved_hooks[-1]._pack_node(step, call)
     return nodes
+
+
+@intrinsic
+def rule_nodes(
+    rule: Rule, parents: Sequence[GradNode], inputs: Any, outputs: Any
+) -> list[GradNode]:
+    """A node for each output of a gradient in Python. A level that batches any must batch all."""
+    if TRANSFORMS and (level := innermost(outputs)):
+        return level.rule_nodes(rule, parents, inputs, outputs)  # type: ignore[no-any-return]
+    return output_nodes(step_node(GradNode, rule, parents, inputs, outputs))
+
+
+def step_node(
+    kind: type[NodeT],
+    step: Call | Rule,
+    parents: Sequence[GradNode],
+    inputs: Any,
+    outputs: Any,
+    storages: Any = (),
+) -> NodeT:
+    """The node of a call or a rule, which saves what its derivatives read."""
+    if not isinstance(step, Call):
+        inputs = ()
+    elif step.is_linear:
+        inputs, outputs = without_floats(step, inputs), [*map(type_only, outputs)]
+    if CONTEXT.grad_enabled or not CONTEXT.duals:
+        return kind(step, parents, inputs, outputs, storages)
+    refuse_capture("it takes a forward-mode derivative without grad mode")
+    node = kind(ForwardOnly(step, len(parents)), parents, inputs, outputs)
+    CONTEXT.duals[0].forward_only.append(node)
+    return node
 
 
 @intrinsic

@@ -15,6 +15,7 @@ from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ops import creation, indexing, shapes
 from jitloom._engine.ops.elementwise import UNARY
 from jitloom._engine.ops.indexing import LOOKUP
+from jitloom._engine.runtime.batched import TRANSFORMS
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import type_only
 from jitloom._engine.tensor.base import TensorT, apply, new_tensor
@@ -42,7 +43,7 @@ def apply_view(kind: type[TensorT], x: TensorT, view_op: ViewOp) -> TensorT:
     storage, (op, attributes) = x._storage, view_op
     value = storage.stored if storage.backing is None else storage.value
     call = CALLS.get((op, attributes, value.type))
-    if call is None or CAPTURES or len(LIVE_TENSORS.recent) > LIVE_TENSORS.deadline:
+    if call is None or CAPTURES or TRANSFORMS or len(LIVE_TENSORS.recent) > LIVE_TENSORS.deadline:
         result: TensorT = apply(kind, op, (x,), attributes)
         return result
     (moved,) = record(call, [value], PLACEMENT.device, value.site)
