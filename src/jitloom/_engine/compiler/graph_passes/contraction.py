@@ -15,10 +15,13 @@ from jitloom._engine.ir.algebra import (
     substitute,
 )
 from jitloom._engine.ir.dtypes import DType
-from jitloom._engine.ir.elementwise import CAST, MUL
+from jitloom._engine.ir.elementwise import CAST, MUL, Elementwise
 from jitloom._engine.ir.expr import Axis, Index, Mask, affine, axes_of, hint, step_hint, volume
 from jitloom._engine.ir.node import Node, stored
 from jitloom._engine.ir.reindex import IndexMap, Reindex, index_map, reindex
+
+MIN_RUN = 16
+"""An axis that a view cuts into shorter runs, as a pool's gradient does, makes a GEMM crawl."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,11 @@ def _views(node: Node) -> Iterator[Factor]:
         source = factor.node.args[0]
         index, mask = primitive.map.at(factor.index)
         mask = mask_of(mask + factor.mask)
-        values = split_axes(axes, index)[1]
+        finer, values = split_axes(axes, index)
+        runs = [a.extent for whole in values.values() for a in finer if step_hint(whole, a) == 1]
+        is_fragmented = any(hint(run) < MIN_RUN for run in runs)
+        if is_fragmented and isinstance(source.primitive, Elementwise | Reindex):
+            return  # it has to be stored anyway, and is better stored with its axes whole
         if not set(mask) <= set(bounds_mask(index, source.extents)) or not all(
             affine(substitute(i, values)) for i in index
         ):

@@ -23,6 +23,8 @@ class _Layout(NamedTuple):
     """Its distinct elements. The argument with the largest footprint decides a node's layout."""
     from_library: bool
     order: Order
+    broadcast: frozenset[int] = frozenset()
+    """The axes along which the array that decided the layout is only repeated."""
 
 
 class Layouts:
@@ -54,22 +56,22 @@ class Layouts:
             case Elementwise() | CheckIndex():
                 return max(layouts, key=lambda layout: layout[:2])
             case Reindex(map=map):
-                footprint, from_library, order = layouts[0]
+                footprint, from_library, order, broadcast = layouts[0]
                 # Padding, or a gather, of a source that is no broadcast keeps the whole footprint.
                 footprint = size if 4 * footprint >= size else footprint
-                return _Layout(footprint, from_library, _order_through(map, order))
+                return _Layout(footprint, from_library, *_order_through(map, order, broadcast))
             case Reduce():
                 order = tuple([axis for axis in layouts[0].order if axis < node.ndim])
                 return _Layout(size, layouts[0].from_library, order)
             case Stored(order=None):
-                return layouts[0]._replace(footprint=size)
+                return _Layout(size, *layouts[0][1:3])
             case Stored(order=tuple() as order):
                 order = tuple([axis for axis in order if axis in natural])
                 return _Layout(size, layouts[0].from_library, order)
             case ReindexReduce(onto=True):
-                return layouts[-1]._replace(footprint=size)
+                return _Layout(size, *layouts[-1][1:3])
             case ReindexReduce(map=map) if _keeps_axes(map) and {*layouts[0].order} == {*natural}:
-                return layouts[0]._replace(footprint=size)
+                return _Layout(size, *layouts[0][1:3])
             case LibraryCall():
                 return _Layout(size, True, natural)
         return _Layout(size if node.args else 0, False, natural)
@@ -86,19 +88,26 @@ def _keeps_axes(map: IndexMap) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _order_through(map: IndexMap, source_order: Order) -> Order:
-    """Sort the axes by how far they move in the source. Those that do not move stay in place."""
+def _order_through(
+    map: IndexMap, source_order: Order, broadcast: frozenset[int]
+) -> tuple[Order, frozenset[int]]:
+    """Sort the axes by how far they move in the source. Those that do not move stay in place.
+
+    Also gives the axes that move along none but the source's `broadcast` ones.
+    """
     offset = offset_in(source_order, map.target, map.index)
     unit = indices(*map.target)
     strides = [step_hint(offset_in(source_order, map.target, unit), axis) for axis in unit]
 
     def step(axis: Axis) -> int:
         """A non-affine or indirect axis gets the stride of the source axis that it indexes."""
-        pairs = zip(map.index, strides, strict=True)
-        return step_hint(offset, axis) or min(
-            (s for i, s in pairs if axis in axes_of(i)), default=0
-        )
+        indexed = {n for n, i in enumerate(map.index) if axis in axes_of(i)}
+        if indexed & broadcast and indexed - broadcast:  # as a pool's gradient joins taps to rows
+            return min(strides[n] for n in indexed - broadcast)
+        return step_hint(offset, axis) or min((strides[n] for n in indexed), default=0)
 
     steps = {n: step(axis) for n, axis in enumerate(map.axes) if axis.extent != 1}
     moving = iter(sorted((n for n in steps if steps[n]), key=lambda n: -steps[n]))
-    return tuple([next(moving) if steps[n] else n for n in steps])
+    real = axes_of(*(i for n, i in enumerate(map.index) if n not in broadcast))
+    order = tuple([next(moving) if steps[n] else n for n in steps])
+    return order, frozenset(n for n in steps if map.axes[n] not in real)
