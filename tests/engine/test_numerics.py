@@ -207,7 +207,7 @@ def test_random_numbers_are_the_same_on_every_device(device):
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant < 60, reason="there is no wider float to ask")
 @pytest.mark.parametrize(
     ("name", "most"),
-    [("exp", 1), ("log", 1), ("log1p", 2), ("expm1", 3), ("tanh", 3), ("sin", 3), ("cos", 3)],
+    {"exp": 1, "log": 1, "log1p": 2, "atan": 2, "expm1": 3, "tanh": 3, "sin": 3, "cos": 3}.items(),
 )
 def test_inline_functions_of_float64_are_accurate(name, most, rng):
     anything = rng.integers(0, 1 << 64, 200_000, dtype=np.uint64).view(np.float64)
@@ -217,3 +217,15 @@ def test_inline_functions_of_float64_are_accurate(name, most, rng):
     x = np.concatenate([anything, *ordinary, near_zeros, edges, SPECIAL])
     ours = getattr(jitloom.torch, name)
     assert error_in_ulps(ours, getattr(np, name), x, wider=np.longdouble) <= most
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 60, reason="there is no wider float to ask")
+def test_angles_of_float64_points_are_accurate(rng):
+    edges = np.array([5e-324, 1e-323, 2.3e-308, 1e308, 1.7e308])
+    pairs = [
+        [each.ravel() for each in np.meshgrid(*[np.concatenate([SPECIAL, edges, -edges])] * 2)],
+        rng.integers(0, 1 << 64, (2, 100_000), dtype=np.uint64).view(np.float64),
+        rng.uniform(-3, 3, (2, 400_000)),
+    ]
+    y, x = map(np.concatenate, zip(*pairs, strict=True))
+    assert error_in_ulps(jitloom.torch.atan2, np.arctan2, y, x, wider=np.longdouble) <= 2

@@ -45,7 +45,13 @@ def depthwise():
     return nn.conv2d(x, normal(32, 1, 3, 3), padding=1, groups=32)
 
 
+def update_of_rows():
+    table = normal(200, 8).sync()
+    return table - jt.grad(table[jt.array([3, 9, 3])].sqr(), table) * 0.1
+
+
 NEEDING = {
+    "sparse_updates": update_of_rows,
     "merge_sums": sum_of_sums,
     "accumulate_in_place": gradient_of_slices,
     "select_library_calls": lambda: normal(20, 30) @ normal(30, 40),
@@ -58,9 +64,11 @@ NEEDING = {
     "reorder_loops": lambda: normal(6, 4, 20) + normal(4, 6, 40)[..., :20].permute(1, 0, 2),
     "expand_operands": lambda: normal(100, 100, 3) + normal(3),
     "merge_loops": lambda: normal(5, 7) * 2,
+    "flatten_loops": lambda: normal(3000, 3, 3) @ normal(3000, 3, 3).sin(),
     "vectorize": lambda: normal(3, 70).exp().sum(1),
     "transpose_operands": lambda: (normal(300, 1, 3) - normal(1, 400, 3)).sqr().sum(2).min(1),
-    "tile_loops": lambda: normal(64, 96).transpose() + normal(96, 64),
+    "tile_loops": lambda: normal(64, 3, 32).permute(2, 1, 0) + normal(32, 3, 64),
+    "transpose_tiles": lambda: normal(64, 96).transpose() + normal(96, 64),
     "block_registers": lambda: normal(16, 4096) @ normal(4096),
     "cache_subexpressions": lambda: nn.softmax(normal(5, 70), 1),
     "peel_loops": depthwise,

@@ -225,4 +225,4 @@ def test_a_scatter_within_rows_takes_one_row_at_a_time(normal):
     x, seed = normal(3, 8, 16, 16), normal(3, 8, 20, 20)
     *_, schedule = schedules(lambda: [jt.grad(nn.pad(x, [2] * 4, "reflect") * seed, x)])
     assert schedule.nest.base
-    assert schedule.nest.vector is None
+    assert schedule.nest.vector in schedule.nest.inner

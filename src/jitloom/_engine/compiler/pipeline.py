@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from jitloom._engine.compiler.graph_passes import rewrites, selection, simplify
+from jitloom._engine.compiler.graph_passes import rewrites, selection, simplify, sparse_updates
 from jitloom._engine.compiler.loop_passes import fusion, loop_order, lowering, memory_planning
 from jitloom._engine.compiler.loop_passes import simd_schedule as simd
 from jitloom._engine.compiler.loop_passes import simt_schedule as simt
@@ -40,6 +40,7 @@ PASSES = [
     # On a `Graph`
     Pass("drop_empty_work", simplify.drop_empty_work, None),
     Pass("merge_sums", simplify.merge_sums),
+    Pass("sparse_updates", sparse_updates.sparse_updates),
     Pass("accumulate_in_place", simplify.accumulate_in_place),
     Pass("select_library_calls", selection.select_library_calls, selection.without_library_calls),
     _device_pass("merge_gemms"),
@@ -55,6 +56,7 @@ PASSES = [
     Pass("reorder_loops", loop_order.reorder_loops),
     Pass("expand_operands", loop_order.expand_operands),
     Pass("merge_loops", loop_order.merge_loops),
+    Pass("flatten_loops", loop_order.flatten_loops, applies_to=SimdTarget),
     Pass("vectorize", loop_order.vectorize),
     Pass("transpose_operands", loop_order.transpose_operands),
     Pass("tile_loops", loop_order.tile_loops),
@@ -63,6 +65,7 @@ PASSES = [
     # On each kernel's `Schedule`
     Pass("choose_lanes", simd.choose_lanes, None, SimdTarget),
     Pass("block_registers", simd.block_registers, applies_to=SimdTarget),
+    Pass("transpose_tiles", simd.transpose_tiles, applies_to=SimdTarget),
     Pass("partition", simd.partition, None, SimdTarget),
     Pass("cache_subexpressions", simd.cache_subexpressions, applies_to=SimdTarget),
     Pass("peel_loops", simd.peel_loops, applies_to=SimdTarget),

@@ -17,7 +17,17 @@ from jitloom._engine.ir.checks import host_checks
 from jitloom._engine.ir.collective import Start
 from jitloom._engine.ir.composite import Attributes, Body, Composite, OperandTypes
 from jitloom._engine.ir.dtypes import DType
-from jitloom._engine.ir.elementwise import ADD, CAST, DIV, MUL, NEG, SUB, WHERE, Elementwise
+from jitloom._engine.ir.elementwise import (
+    ADD,
+    CAST,
+    DIV,
+    MUL,
+    NEG,
+    SUB,
+    WHERE,
+    CheckIndex,
+    Elementwise,
+)
 from jitloom._engine.ir.node import ArrayType, Constant, Node, Parameter, Stored
 from jitloom._engine.ir.reindex import Reindex, ReindexReduce
 from jitloom._engine.ir.sizes import SizeCache, compile_sizes
@@ -76,6 +86,7 @@ class _Signature:
         elif any(each is not None for each in sources):
             self.partly_forwarded = sources
         self.kind = _kind(body.nodes)
+        self.is_scatter = self.kind == "other" and _is_scatter(body)
         self.is_linear = _is_linear(body.nodes)
         self.start = start_in(body)
         self.checks = host_checks(body.nodes)
@@ -111,6 +122,7 @@ class Call:
         "has_indices",
         "is_linear",
         "is_plain",
+        "is_scatter",
         "kind",
         "moves",
         "op",
@@ -155,6 +167,8 @@ class Call:
         self.partly_forwarded = signature.partly_forwarded
         """If only some outputs are just an operand: which one, and None for the other outputs."""
         self.kind = signature.kind
+        self.is_scatter = signature.is_scatter
+        """Whether it only adds elements into zeros at places that it looks up."""
         self.is_linear = signature.is_linear
         """Whether its gradient reads none of its float arrays, nor its outputs."""
         self.start = signature.start
@@ -221,6 +235,19 @@ def _kind(nodes: list[Node]) -> Literal["view", "pointwise", "other"]:
     if not computing:
         return "view"
     return "pointwise" if all(isinstance(n.primitive, Elementwise) for n in computing) else "other"
+
+
+def _is_scatter(body: Body) -> bool:
+    """As an embedding's gradient is. Its operands may take element-wise ops and gathers first."""
+    simple = Elementwise | CheckIndex | Reindex
+    rest = [n for n in body.nodes if not (_only_moves(n) or isinstance(n.primitive, simple))]
+    return bool(rest and not body.returns_tuple) and all(
+        isinstance(scatter := node.primitive, ReindexReduce)
+        and scatter.op in ("add", "or")
+        and len(node.args) > 1
+        and not scatter.onto
+        for node in rest
+    )
 
 
 def _is_linear(nodes: list[Node]) -> bool:

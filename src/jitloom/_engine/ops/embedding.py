@@ -40,6 +40,13 @@ def _occurrences(codes: Node, rows: int, dtype: DType) -> Node:
     return reindex_reduce("add", ones, [rows], [Lookup(0, *space)], lookups=[codes])
 
 
+@composite(sizes=("rows",))
+def named_rows(codes: Node, padding: Node | None, *, rows: int) -> Node:
+    """A column that is true in each row that is named, but for row `padding`."""
+    codes = codes if padding is None else where(codes.eq(padding), -1, codes)
+    return unsqueeze(_occurrences(codes, rows, BOOL), axis=-1)
+
+
 @composite
 def embedding_with_gradient_rules(
     codes: Node, table: Node, frozen: Node | None, *, by_frequency: bool

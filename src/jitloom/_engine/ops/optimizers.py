@@ -244,7 +244,8 @@ def adagrad(
     grad = _with_weight_decay(grad, parameter, weight_decay)
     squares = squares + grad * grad
     lr = lr / (1 + (_wide(steps) - 1) * lr_decay)
-    return parameter - grad * lr / (SQRT(squares) + eps), squares
+    # An element without a gradient stands still, as in a sparse update, even if `eps` is 0.
+    return parameter - grad * lr / where(grad.eq(0), 1, SQRT(squares) + eps), squares
 
 
 @foreach

@@ -183,8 +183,13 @@ def adaptive_average_pool(x: Node, *, shape: Sequence[int | None], fixed: bool =
     rank = len(shape)
     if all(n == 1 for n in shape):
         return mean(x, axes=tuple(range(-rank, 0)), keepdims=True)
-    windows = reindex(as_float(x), space, at, where=inside, in_bounds=True)
-    total = reduce("add", windows, range(x.ndim, len(space)))
+    total = as_float(x)
+    for n, axis in enumerate(range(x.ndim - rank, x.ndim)):  # a box filter is separable
+        own = axes_over(*total.shape)
+        kept = [*own[:axis], space[axis], *own[axis + 1 :], space[x.ndim + n]]
+        read = [*own[:axis], at[axis], *own[axis + 1 :]]
+        windows = reindex(total, kept, read, where=[inside[n]], in_bounds=True)
+        total = reduce("add", windows, [x.ndim])
     return like(total / index(space[x.ndim - rank : x.ndim], area, total.dtype), x)
 
 

@@ -190,9 +190,12 @@ EXPANSION = 4
 
 
 def is_virtual(value: Value) -> bool:
-    """Whether a pending value is a view or a product of broadcasts: never stored unasked."""
+    """Whether a pending value is a view, a product of broadcasts or a sparse gradient.
+
+    Those are never stored unasked.
+    """
     call = value.call
-    if not isinstance(call, Call) or call.kind == "other":
+    if not isinstance(call, Call) or (call.kind == "other" and not call.is_scatter):
         return False
     footprint = _footprint(value, MAX_VIRTUAL_DEPTH)
     if call.kind == "view":
@@ -220,14 +223,14 @@ def _footprint(value: Value, depth: int) -> float:
     """The elements of the largest array that it is computed from; infinite if too deep to tell."""
     call = value.call
     size: int = value.type.size  # type: ignore[assignment]
-    if not isinstance(call, Call) or call.kind == "other":
+    if not isinstance(call, Call) or (call.kind == "other" and not call.is_scatter):
         return 0 if size == 1 else size
     if depth == 0:
         return math.inf if call.kind == "view" else size
     largest = 0.0
     for arg in value.args:
         largest = max(largest, _footprint(arg, depth - 1))
-        if call.kind == "pointwise" and largest >= size:
+        if call.kind != "view" and largest >= size:
             return size
     return largest
 

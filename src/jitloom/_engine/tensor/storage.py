@@ -20,11 +20,14 @@ from numpy.typing import NDArray
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.base import LOCK, Device
 from jitloom._engine.backends.memory import HOST_POOL, Memory, borrowed_memory, evicted
+from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.graph import Order, row_major
 from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.ops.shapes import contiguous
 from jitloom._engine.purity import intrinsic, opaque
+from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import (
     Value,
     computed,
@@ -44,6 +47,8 @@ SMALL_BYTES = 1 << 14
 """Up to this size, copying is quicker than handing memory over."""
 LARGE_BYTES = 1 << 24
 """From this size on, a snapshot is cached only from its second read."""
+MIN_KERNEL_TRANSPOSE = 1 << 18
+"""From so many elements on, transposing for NumPy soon repays compiling a kernel."""
 
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memcmp", ctypes.CDLL(None))
@@ -326,6 +331,17 @@ def _exclusive_memory(storage: Storage, strides: Sequence[int]) -> Memory:
 
 
 @intrinsic
+def in_row_major(value: Value) -> Value:
+    """A computed value itself or, if NumPy would be slow to transpose it, a row-major copy."""
+    type: Any = value.type
+    if type.size < MIN_KERNEL_TRANSPOSE or value.order[-1] == row_major(type)[-1]:
+        return value
+    (copy,) = record(call_for(contiguous, (type,), ()), [value], value.device, value.site)
+    compute([copy])
+    return copy  # type: ignore[no-any-return]
+
+
+@intrinsic
 def lend(
     storage: Storage, strides: Sequence[int] | None = None, *, writes_through: bool = True
 ) -> Array:
@@ -340,6 +356,8 @@ def lend(
         strides = in_rows if strides is None else strides
         is_row_major = strides == in_rows
         nbytes = (type.size if is_row_major else span(type.shape, strides)) * type.dtype.itemsize
+        if is_row_major and not storage.has_address:
+            storage.stored = in_row_major(storage.stored)
         is_copied = nbytes <= SMALL_BYTES and not storage.has_address
         if is_copied and is_row_major:
             array = elements_of(storage.stored).copy()

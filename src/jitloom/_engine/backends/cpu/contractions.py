@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,6 +24,7 @@ from jitloom._engine.ir.reindex import Reduce, reindex
 SMALL_M, LARGE_M = 16, 1024
 MIN_EXTENT = 3
 """With a smaller M, N or K there is too little reuse to pay for packing."""
+MAX_TINY_EXTENT = 16
 MIN_BLOCKS = 16
 """A result of fewer blocks may leave threads idle, so it gets split-K."""
 MIN_SPLIT_K = 1024
@@ -39,7 +41,14 @@ def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
         return polyphase(contraction, _as_depthwise) if contraction.windows else None
     if contraction.windows:
         return polyphase(contraction, partial(_lower, layouts=layouts))
-    return _lower(contraction, layouts)
+    return None if _is_batch_of_tiny(contraction) else _lower(contraction, layouts)
+
+
+def _is_batch_of_tiny(contraction: Contraction) -> bool:
+    """Whether each product would leave most of a GEMM's tile empty."""
+    sizes = (volume(axes) for axes in (contraction.m, contraction.n, contraction.k))
+    is_tiny = all(isinstance(size, int) and size <= MAX_TINY_EXTENT for size in sizes)
+    return is_tiny and math.prod(contraction.hints) >= MIN_NARROW_SIZE
 
 
 def _is_tiny(axes: Sequence[Axis]) -> bool:

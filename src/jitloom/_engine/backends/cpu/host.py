@@ -24,9 +24,9 @@ class InstructionSet:
 
 
 AVX512 = InstructionSet(
-    "avx512", 16, 32, ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma")
+    "avx512", 16, 32, ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c")
 )
-AVX2 = InstructionSet("avx2", 8, 16, ("-mavx2", "-mfma"))
+AVX2 = InstructionSet("avx2", 8, 16, ("-mavx2", "-mfma", "-mf16c"))
 NEON = InstructionSet("neon", 4, 32, ())
 BASELINE = InstructionSet("baseline", 4, 16, ())
 
@@ -39,7 +39,7 @@ def instruction_set() -> InstructionSet:
     features = getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]
     if features.get("AVX512_SKX"):
         return AVX512
-    return AVX2 if features.get("AVX2") and features.get("FMA3") else BASELINE
+    return AVX2 if all(map(features.get, ("AVX2", "FMA3", "F16C"))) else BASELINE
 
 
 @cache

@@ -28,12 +28,6 @@ typedef f32 f16, bf16;
 
 INLINE b8 tail_mask(int count) { return (i32){IOTA} < count; }
 
-/* The lanes l in which base + l * step >= 0, for a step below 2**20. */
-INLINE b8 ramp_mask(index_t base, int step) {
-    const int near = index_minimum(index_maximum(base, -(1 << 30)), 1 << 30);
-    return (i32){IOTA} * step + near >= 0;
-}
-
 #if LANES == 16 && defined(__AVX512F__)
 #define LANE_BITS __builtin_ia32_cvtd2mask512
 #define X86_LOAD(p, m) __builtin_ia32_loadups512_mask((const f32_t *)p, (f32){0}, LANE_BITS(m))
@@ -136,6 +130,64 @@ INLINE f32 minimum_f32(f32 a, f32 b) { return (f32)((i32)X86_EXTREME(min, a, b) 
 EXTREMES(f32, COMPARE)
 #endif
 
+/* An index that differs between the lanes is its value in the first, and a small drift from that. */
+INLINE int saturated(index_t x) { return index_minimum(index_maximum(x, -(1 << 30)), 1 << 30); }
+INLINE b8 drift_mask(index_t first, i32 drift) { return drift + saturated(first) >= 0; }
+INLINE i32 drift_floordiv(int remainder, i32 drift, int divisor) {
+    const int lift = (1 << 20) / divisor + 1; /* unsigned division is quicker */
+    return (i32)((u32)(drift + (remainder + lift * divisor)) / (u32_t)divisor) - lift;
+}
+INLINE i32 drift_mod(int remainder, i32 drift, int divisor) {
+    return drift - drift_floordiv(remainder, drift, divisor) * divisor;
+}
+INLINE i32 drift_minimum(index_t gap, i32 a, i32 b) {
+    return minimum_i32(a + saturated(index_maximum(gap, 0)), b + saturated(index_maximum(-gap, 0)));
+}
+INLINE i32 drift_maximum(index_t gap, i32 a, i32 b) { return -drift_minimum(-gap, -a, -b); }
+
+INLINE b8 at_most(i32 x, index_t limit) {
+    return (x <= (i32_t)index_minimum(limit, __INT32_MAX__)) & -(limit >= -__INT32_MAX__ - 1);
+}
+INLINE b8 at_least(i32 x, index_t limit) { return ~at_most(x, limit - 1); }
+
+/* Lane l gets the element at[l], of `a` or of `a` followed by `b`. The index wraps around. */
+#if !defined(__clang__)
+INLINE i32 permuted(i32 a, i32 at) { return __builtin_shuffle(a, at); }
+INLINE i32 permuted_pair(i32 a, i32 b, i32 at) { return __builtin_shuffle(a, b, at); }
+#elif LANES == 16 && defined(__AVX512F__)
+INLINE i32 permuted(i32 a, i32 at) { return __builtin_ia32_permvarsi512(a, at); }
+INLINE i32 permuted_pair(i32 a, i32 b, i32 at) { return __builtin_ia32_vpermi2vard512(a, at, b); }
+#else
+INLINE i32 permuted(i32 a, i32 at) { return GATHER(i32, a[at[l] & (LANES - 1)]); }
+INLINE i32 permuted_pair(i32 a, i32 b, i32 at) { return select_i32((at & LANES) != 0, permuted(b, at), permuted(a, at)); }
+#endif
+
+/* p[first + drift], from `count` vectors that start at first + low. Each vector is made to start at
+ * one of the buffer's elements, from `least` to `last`; all that it then loses lies outside. */
+INLINE i32 load_window(const void *p, index_t first, i32 drift, int low, int count, int may_underrun, index_t least, index_t last) {
+    const index_t start = may_underrun ? index_maximum(first + low, least) : first + low;
+    const i32 at = drift + (i32_t)(first - start);
+#define PART(n) load_i32((const i32_t *)p + index_minimum(start + (n) * LANES, last))
+    const i32 near = count == 1 ? permuted(PART(0), at) : permuted_pair(PART(0), PART(1), at);
+    return count < 3 ? near : select_i32(at < 2 * LANES, near, count == 3 ? permuted(PART(2), at) : permuted_pair(PART(2), PART(3), at));
+#undef PART
+}
+
+/* square[r][l] = from[l * stride + r] for `count` lanes, by log2(LANES) perfect shuffles. */
+#define ZIP(lane, half) (lane) / 2 + (lane) % 2 * LANES + (half) * LANES / 2
+#define TRANSPOSE(T, BITS, square, from, stride, count) {                                        \
+    T a[LANES];                                                                                  \
+    const T##_t *column = from;                                                                  \
+    _Pragma("GCC unroll 16") EACH_LANE(LANES) a[l] = load_##T(column), column += l + 1 < count ? stride : 0; \
+    _Pragma("GCC unroll 4") for (int round = 1; round < LANES; round *= 2) {                     \
+        _Pragma("GCC unroll 8") EACH_LANE(LANES / 2) {                                           \
+            square[2 * l] = SHUFFLE(BITS, a[l], a[l + LANES / 2], OVER_LANES(ZIP, 0));           \
+            square[2 * l + 1] = SHUFFLE(BITS, a[l], a[l + LANES / 2], OVER_LANES(ZIP, 1));       \
+        }                                                                                        \
+        _Pragma("GCC unroll 16") EACH_LANE(LANES) a[l] = square[l];                              \
+    }                                                                                            \
+}
+
 #define select_b8 select_i32
 #define select_f16 select_f32
 #define select_bf16 select_f32
@@ -150,6 +202,17 @@ INLINE u16 encode_bf16(f32 x) {
     return CONVERT(select_u32(x != x, splat_u32(0x7fc0), rounded), u16);
 }
 
+#if defined(__aarch64__) || (defined(__clang__) && defined(__F16C__))
+typedef __fp16 native_f16 __attribute__((vector_size(LANES * 2)));
+INLINE f32 decode_f16(u16 bits) { return CONVERT((native_f16)bits, f32); }
+INLINE u16 encode_f16(f32 x) { return (u16)CONVERT(x, native_f16); }
+#elif LANES == 16 && defined(__AVX512F__)
+INLINE f32 decode_f16(u16 bits) { return __builtin_ia32_vcvtph2ps512_mask((i16)bits, (f32){0}, -1, 4); }
+INLINE u16 encode_f16(f32 x) { return (u16)__builtin_ia32_vcvtps2ph512_mask(x, 0, (i16){0}, -1); }
+#elif LANES == 8 && defined(__F16C__)
+INLINE f32 decode_f16(u16 bits) { return __builtin_ia32_vcvtph2ps256((i16)bits); }
+INLINE u16 encode_f16(f32 x) { return (u16)__builtin_ia32_vcvtps2ph256(x, 0); }
+#else
 INLINE f32 decode_f16(u16 bits) {
     const i32 wide = CONVERT(bits, i32), size = wide & 0x7fff;
     const i32 normal = (size << 13) + select_i32(size >= 0x7c00, splat_i32(224 << 23), splat_i32(112 << 23));
@@ -165,6 +228,7 @@ INLINE u16 encode_f16(f32 x) {
     bits = select_i32(size >= 143 << 23, 0x7c00 | ((x != x) & 0x200), bits);
     return CONVERT(bits | ((i32)x >> 16 & 0x8000), u16);
 }
+#endif
 
 /* A long float32 sum accumulates in float64, as two halves that each fit a register. */
 typedef f32_t half_f32 __attribute__((vector_size(LANES * 2)));

@@ -2,6 +2,8 @@
 
 #if LANES == 8 && defined(__AVX2__) && !defined(__clang__)
 INLINE f32 sqrt_f32(f32 x) { return __builtin_ia32_sqrtps256(x); }
+#elif LANES == 16 && defined(__AVX512F__) && !defined(__clang__)
+INLINE f32 sqrt_f32(f32 x) { return __builtin_ia32_sqrtps512_mask(x, x, -1, 4); }
 #else
 LANEWISE1(sqrt_f32, f32, __builtin_sqrtf)
 #endif
@@ -267,10 +269,10 @@ INLINE f32 atanh_f32(f32 x) {
 /* Functions of float64: the common ones by the methods above, and the rest lane by lane. */
 
 #define BY_LIBM(name) LANEWISE1(name##_f64, f64, __builtin_##name)
-BY_LIBM(sqrt) BY_LIBM(erf) BY_LIBM(tan) BY_LIBM(asin) BY_LIBM(acos) BY_LIBM(atan)
+BY_LIBM(sqrt) BY_LIBM(erf) BY_LIBM(tan) BY_LIBM(asin) BY_LIBM(acos)
 BY_LIBM(sinh) BY_LIBM(cosh) BY_LIBM(asinh) BY_LIBM(acosh) BY_LIBM(atanh)
 BY_LIBM(floor) BY_LIBM(ceil) BY_LIBM(trunc) BY_LIBM(rint)
-LANEWISE2(atan2_f64, f64, __builtin_atan2) LANEWISE2(pow_f64, f64, __builtin_pow)
+LANEWISE2(pow_f64, f64, __builtin_pow)
 
 #define ROUNDER 0x1.8p52 /* adding it leaves a whole number in the last bits */
 #define LN2_HIGH_F64 0x1.62e42feep-1
@@ -353,6 +355,27 @@ INLINE f64 sin_shifted_f64(f64 x, int quadrant) {
 }
 INLINE f64 sin_f64(f64 x) { return sin_shifted_f64(x, 0); }
 INLINE f64 cos_f64(f64 x) { return sin_shifted_f64(x, 1); }
+
+/* As atan2_f32, but from the diagonal where that is nearer than an axis, and in eighths of a turn. */
+INLINE f64 atan2_f64(f64 y, f64 x) {
+    const f64 rise = abs_f64(y), run = abs_f64(x), zero = splat_f64(0), one = splat_f64(1);
+    const b8 is_steep = BELOW(run, rise), is_left = COMPARE_HALVES(i64, (i64)x, <, splat_i64(0));
+    const f64 scale = select_f64(BELOW(splat_f64(0x1p1022), rise + run), splat_f64(0.5), one);
+    const f64 small = select_f64(is_steep, run, rise) * scale, large = select_f64(is_steep, rise, run) * scale;
+    const b8 is_diagonal = BELOW(large, small + small) | BELOW(splat_f64(0x1.fffffffffffffp1023), small);
+    const f64 ratio = select_f64(is_diagonal, small - large, small) / select_f64(is_diagonal, small + large, large);
+    const f64 r = select_f64(COMPARE_HALVES(f64, rise, ==, run), zero, ratio), t = r * r, u = t * t;
+    const f64 even = -0.3333333333333333 + u * (-0.14285714285599188 + u * (-0.09090908620322523 + u * (-0.06666435677235948
+        + u * (-0.05240099507994713 + u * (-0.03806653672057366 + u * -0.009215792047089858)))));
+    const f64 odd = 0.19999999999999488 + u * (0.11111111100917376 + u * (0.07692294712540285 + u * (0.05879578429582425
+        + u * (0.04628024868570153 + u * 0.025006503566489507))));
+    const f64 off = r + r * t * (even + t * odd), diagonal = select_f64(is_diagonal, one, zero);
+    const b8 is_backward = is_steep ^ is_left;
+    const f64 axis = select_f64(is_steep, splat_f64(2), select_f64(is_left, splat_f64(4), zero));
+    const f64 eighths = axis + select_f64(is_backward, -diagonal, diagonal);
+    return with_sign_f64(eighths * 0x1.921fb54442d18p-1 + (eighths * 0x1.1a62633145c07p-55 + select_f64(is_backward, -off, off)), y);
+}
+INLINE f64 atan_f64(f64 x) { return atan2_f64(x, splat_f64(1)); }
 
 /* Floor division and its remainder. No processor divides vectors of integers, but a double holds
  * any 32-bit quotient closely enough to be truncated exactly. */

@@ -215,6 +215,7 @@ def _depend(group: Group, needs: Iterable[Group], groups: list[Group]) -> None:
 def _in_order(groups: list[Group], donated: set[Buffer], outputs: set[Buffer]) -> list[Group]:
     """Keep the order of recording, but hold back a wait whose collective can run beside other
     work, and even longer a final update, until its old value is read."""
+    bases = {stage.base for group in groups for stage, _ in group.members}
 
     def priority(group: Group) -> tuple[int, int]:
         if group.extern and group.extern.primitive == Wait(can_wait=True):
@@ -222,7 +223,8 @@ def _in_order(groups: list[Group], donated: set[Buffer], outputs: set[Buffer]) -
         is_update = not group.has_successors and not group.extern and not group.inner
         checks = any(isinstance(t, Check) for stage, _ in group.members for t in stage.terms)
         overwrites = bool(group.reads & donated) and not outputs.isdisjoint(group.writes)
-        return 2 * (is_update and overwrites and not checks), group.number
+        is_scattered_into = not bases.isdisjoint(group.writes) and bool(group.reads & donated)
+        return 2 * (((is_update and overwrites) or is_scattered_into) and not checks), group.number
 
     sorter = TopologicalSorter({group: group.needs for group in groups})
     sorter.prepare()

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from jitloom._engine.compiler import terms
+from jitloom._engine.compiler.lanes import transposable, window_vectors
 from jitloom._engine.compiler.nest import Kernel, LoopProgram, Nest, Store, is_strided
-from jitloom._engine.compiler.target import Target
+from jitloom._engine.compiler.target import SimdTarget, Target
 from jitloom._engine.compiler.terms import Accumulator, Buffer, Load, Substitution, Term, is_inner
 from jitloom._engine.ir.algebra import (
     bounds,
@@ -121,33 +122,70 @@ def _merged(nest: Nest, target: Target) -> Nest:
     return nest.reindexed(merge(nest.rows), merge(nest.inner), values)
 
 
-def _vectorized(nest: Nest, target: Target) -> Nest:
-    """Make innermost the axis along which a step costs least for each element."""
+def _vector_cost(nest: Nest, axis: Axis, target: Target) -> float:
+    """What an element costs with vectors along `axis`."""
     lanes, length = target.lanes, hint(nest.reduction_length)
-    accumulators = sum(isinstance(term, Accumulator) for term in nest.terms)
-
-    def cost(axis: Axis) -> float:
-        work = 0.5 * len(nest.terms)
-        for access in nest.accesses:
-            rate = 1 if not nest.inner or any(map(is_inner, axes_of(access.offset))) else 1 / length
-            strided = is_strided(access, axis)
-            if strided and isinstance(access, Load) and _can_transpose(access, nest, axis, target):
+    work = 0.5 * len(nest.terms)
+    for access in nest.accesses:
+        rate = 1 if not nest.inner or any(map(is_inner, axes_of(access.offset))) else 1 / length
+        penalty = 0.0
+        if is_strided(access, axis):
+            penalty = target.gather_cost * (1.25 if isinstance(access, Store) else 1)
+            if isinstance(access, Load) and _can_transpose(access, nest, axis, target):
                 rate /= hint(nest.points) / hint(access.buffer.size)
                 work += 1
-            penalty = target.gather_cost * (1.25 if isinstance(access, Store) else 1)
-            work += rate * (penalty * strided + 1)
-        extent = hint(axis.extent)
-        if not isinstance(axis.extent, int):
-            extent = max(extent, 4 * lanes)  # it has changed before, and may well grow
-        across_lanes = (
-            accumulators * target.gather_cost / max(length, extent) if is_inner(axis) else 0
-        )
-        return work * -(-extent // lanes) / extent + across_lanes
+            elif count := _window_vectors(access, axis, target):
+                penalty = count
+        work += rate * (penalty + 1)
+    extent = hint(axis.extent)
+    if not isinstance(axis.extent, int):
+        extent = max(extent, 4 * lanes)  # it has changed before, and may well grow
+    accumulators = (
+        sum(isinstance(term, Accumulator) for term in nest.terms) if is_inner(axis) else 0
+    )
+    across_lanes = accumulators * target.gather_cost / max(length, extent)
+    return work * -(-extent // lanes) / extent + across_lanes
 
+
+def _window_vectors(access: Load | Store, axis: Axis, target: Target) -> int | None:
+    if isinstance(access, Load) and isinstance(target, SimdTarget):
+        return window_vectors(access.buffer, access.offset, axis, target.lanes)
+    return None
+
+
+@_nest_pass
+def flatten_loops(nest: Nest, target: Target) -> Nest:
+    """Join a short last loop to those around it, if that fills vectors which need no gather.
+
+    A batch of 3 x 3 products then takes a few matrices at a time, by permuting what it loads.
+    """
+    rows = nest.rows
+    if nest.base or len(rows) < 2 or hint(nest.points) < target.min_copy_points:
+        return nest
+    if not isinstance(rows[-1].extent, int) or rows[-1].extent >= target.lanes:
+        return nest
+    best, least = nest, min(_vector_cost(nest, axis, target) for axis in rows + nest.inner)
+    for count in range(2, len(rows) + 1):
+        joined = rows[-count:]
+        flat = Axis(rows[-1].name + "f", volume(joined))
+        values = dict(zip(joined, unravel(flat, extents_of(joined)), strict=True))
+        trial = nest.reindexed((*rows[:-count], flat), nest.inner, values)
+        strided = (access for access in trial.accesses if is_strided(access, flat))
+        if not all(_window_vectors(access, flat, target) for access in strided):
+            break
+        if (cost := _vector_cost(trial, flat, target)) < least:
+            best, least = trial, cost
+        if not isinstance(flat.extent, int) or flat.extent % target.lanes == 0:
+            break
+    return best
+
+
+def _vectorized(nest: Nest, target: Target) -> Nest:
+    """Make innermost the axis along which a step costs least for each element."""
     candidates = nest.rows + (() if nest.base else nest.inner)
     if not candidates:
         return nest
-    vector = min(reversed(candidates), key=cost)
+    vector = min(reversed(candidates), key=lambda axis: _vector_cost(nest, axis, target))
     outer, inner = (
         tuple(sorted(axes, key=lambda a: a == vector)) for axes in (nest.outer, nest.inner)
     )
@@ -163,10 +201,15 @@ def tile_loops(nest: Nest, target: Target) -> Nest:
     vector = nest.vector
     if nest.inner or vector is None:
         return nest
-    strided = [access.offset for access in nest.strided_accesses]
+    strided = [x.offset for x in nest.strided_accesses if not _window_vectors(x, vector, target)]
     unit = next((a for i in strided for a in nest.outer if stride_along(i, a) == 1), None)
     if unit is None:
         return nest
+    others = tuple(axis for axis in nest.outer if axis not in (vector, unit))
+    if isinstance(target, SimdTarget):  # `transpose_tiles` needs only the order of the loops
+        ordered = replace(nest, outer=(*others, unit, vector))
+        if transposable(ordered, vector, target.lanes, 8 * target.lanes):
+            return ordered
     values: dict[Axis, Index] = {}
 
     def cut(axis: Axis, sizes: tuple[int, ...]) -> tuple[tuple[Axis, ...], Axis]:
@@ -178,7 +221,6 @@ def tile_loops(nest: Nest, target: Target) -> Nest:
         return (high,), low
 
     (vector_tiles, wide), (unit_tiles, short) = cut(vector, (32,)), cut(unit, (16, 8))
-    others = tuple(axis for axis in nest.outer if axis not in (vector, unit))
     outer = (*vector_tiles, *others, *unit_tiles, short, wide)
     return replace(nest.reindexed(outer, (), values), vector=wide)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from jitloom._engine.compiler.lanes import transposable
 from jitloom._engine.compiler.loop_passes.register_blocking import block_for_vectors
 from jitloom._engine.compiler.nest import Kernel, LoopProgram, Nest, Schedule, Store, schedule_pass
 from jitloom._engine.compiler.target import SimdTarget
@@ -77,6 +78,8 @@ class SimdSchedule(Schedule):
     """Whether its accumulators are the outer product of a few vectors and a few scalars."""
     adds_by_fma: bool = False
     """Whether sums run on the multipliers, which give the same bits and would else stand idle."""
+    transposed: tuple[Load, ...] = ()
+    """The loads that are transposed in registers. A task then takes a band of `lanes` rows."""
     task_axes: tuple[Axis, ...] = ()
     """Threads divide the points of these among them."""
     segment: int | None = None
@@ -107,6 +110,8 @@ def choose_lanes(program: LoopProgram, target: SimdTarget) -> LoopProgram:
     def scheduled(kernel: Kernel, nest: Nest) -> SimdSchedule:
         if kernel.extern:
             nest = replace(nest, vector=nest.outer[-1])
+        elif _scatters_in_long_runs(nest, target):
+            nest = replace(nest, vector=nest.inner[-1])
         elif _scatters_across_rows(nest):
             nest = replace(nest, vector=None)
         lanes = _lanes_for(nest, target.lanes)
@@ -119,6 +124,13 @@ def choose_lanes(program: LoopProgram, target: SimdTarget) -> LoopProgram:
 
 def _is_expensive(term: Term) -> bool:
     return isinstance(term, Apply) and term.op.cost >= EXPENSIVE
+
+
+def _scatters_in_long_runs(nest: Nest, target: SimdTarget) -> bool:
+    """Whether its last ordered loop fills vectors, and no other has adjacent places to update."""
+    if not (nest.base and nest.inner) or 2 * hint(nest.inner[-1].extent) < target.lanes:
+        return False
+    return nest.vector is None or stride_along(nest.stores[0].offset, nest.vector) != 1
 
 
 def _scatters_across_rows(nest: Nest) -> bool:
@@ -161,10 +173,19 @@ def block_registers(old: SimdSchedule, target: SimdTarget) -> SimdSchedule:
 
 
 @schedule_pass
+def transpose_tiles(old: SimdSchedule, target: SimdTarget) -> SimdSchedule:
+    vector = None if old.epilogue_of else old.nest.vector
+    loads = vector and transposable(old.nest, vector, old.lanes, 4 * target.lanes)
+    return replace(old, transposed=tuple(loads)) if loads else old
+
+
+@schedule_pass
 def partition(old: SimdSchedule, target: SimdTarget) -> SimdSchedule:
     """Divide the outer loops into tasks, and the vector axis into whole steps and a tail."""
     nest, vector, step = old.nest, old.nest.vector, old.step
     axes, segment, split_length = [axis for axis in nest.outer if axis != vector], None, None
+    if old.transposed:
+        axes[-1] = Axis("band", ceildiv(axes[-1].extent, old.lanes))
     if vector and not is_inner(vector):
         row = max(hint(nest.reduction_length) // nest.splits, 1)
         length = max(target.task_elements // row // step, 1) * step

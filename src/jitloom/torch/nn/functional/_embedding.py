@@ -60,10 +60,8 @@ def embedding(
 
 
 def _rows_looked_up(indices: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
-    used = weight.new_zeros(len(weight), 1, dtype=bool).index_fill(0, indices.flatten(), True)
-    if padding_idx is not None:
-        used[padding_idx] = False
-    return used
+    padding = padding_row(padding_idx, len(weight))
+    return record(embedding_ops.named_rows, indices, padding, rows=len(weight))
 
 
 def embedding_bag(
