@@ -54,11 +54,13 @@ from jitloom._engine.ir.expr import (
 )
 from jitloom._engine.ir.fourier import Fourier
 from jitloom._engine.ir.index_parser import allowing_for_overflow
+from jitloom._engine.ir.loop import FinalCarry, Loop, Stacked, loop, results_of_loops
 from jitloom._engine.ir.node import (
     ArrayType,
     Constant,
     Node,
     Parameter,
+    Primitive,
     Stored,
     stored,
     topological,
@@ -110,7 +112,9 @@ def _graph(inputs: Sequence[Node], outputs: Sequence[Node | None], depth: int) -
 
     numbers = {node: n for n, node in enumerate(inputs)}
     nodes: list[Json] = []
-    for node in topological([each for each in outputs if each is not None], needed):
+    order = topological([each for each in outputs if each is not None], needed)
+    results = results_of_loops(order)
+    for node in order:
         if node in numbers:
             continue
         drops_rule = depth == RULE_DEPTH and getattr(node.primitive, "rule", None)
@@ -118,11 +122,18 @@ def _graph(inputs: Sequence[Node], outputs: Sequence[Node | None], depth: int) -
             numbers[node] = numbers[node.args[0]]
         else:
             numbers[node] = len(inputs) + len(nodes)
-            nodes.append(_node(node, depth) | {"args": [numbers[arg] for arg in node.args]})
+            nodes.append(
+                _node(node, depth, results) | {"args": [numbers[arg] for arg in node.args]}
+            )
     return {"nodes": nodes, "outputs": [None if x is None else numbers[x] for x in outputs]}
 
 
-def _node(node: Node, depth: int) -> dict[str, Json]:
+def _stacked(results: list[Primitive]) -> list[int]:
+    return sorted({each.position for each in results if isinstance(each, Stacked)})
+
+
+def _node(node: Node, depth: int, results: dict[Node, list[Primitive]]) -> dict[str, Json]:
+    """`results` has those that the graph takes from each of its loops."""
     shape, dtype = _expressions(node.extents), node.dtype.name
     match node.primitive:
         case Constant(value=value):
@@ -147,6 +158,20 @@ def _node(node: Node, depth: int) -> dict[str, Json]:
             return {"op": "scan", "by": stored_name(REDUCTIONS, op)}
         case ArgSort(descending=descending):
             return {"op": "argsort", "descending": descending}
+        case Loop(count=count, reverse=reverse, carries=carries, slices=slices, body=body):
+            outputs = [*body.updates, *(body.values[n] for n in _stacked(results[node]))]
+            rounds = {"count": _expression(count), "reverse": reverse}
+            operands = {"carries": carries, "slices": slices}
+            return {
+                "op": "loop",
+                **rounds,
+                **operands,
+                "body": _graph(body.parameters, outputs, depth),
+            }
+        case FinalCarry(position=n):
+            return {"op": "final_carry", "position": n}
+        case Stacked(position=n):
+            return {"op": "stacked", "position": _stacked(results[node.args[0]]).index(n)}
         case WithGradient(rule=None):
             return {"op": "detach"}
         case WithGradient(rule=rule) if rule is not None:
@@ -297,7 +322,8 @@ class _GraphReader:
             nodes.append(self._node(each, [nodes[position(n, len(nodes))] for n in each["args"]]))
         return [n if n is None else nodes[position(n, len(nodes))] for n in graph["outputs"]]
 
-    def _node(self, given: Any, args: list[Node]) -> Node:
+    def _node(self, given: Any, args: list[Any]) -> Any:
+        """A loop gives its final carries and its stacks, from which later nodes choose."""
         match given["op"], args:
             case "constant", []:
                 value = elementwise.constant(number(given["value"]), dtype_named(given["dtype"]))
@@ -331,6 +357,11 @@ class _GraphReader:
                 return row_ops.prefix_reduce(REDUCTIONS[by], x)
             case "argsort", [x] if x.ndim:
                 return row_ops.argsort(x, descending=of_type(bool, given["descending"]))
+            case "loop", _:
+                return self._loop(given, [of_type(Node, each) for each in args])
+            case "final_carry" | "stacked" as kind, [(finals, stacks)]:
+                results = stacks if kind == "stacked" else finals
+                return results[position(given["position"], len(results))]
             case "detach", [x]:
                 return detach(x)
             case "with_gradient", [x, *_]:
@@ -341,6 +372,20 @@ class _GraphReader:
             case str(name), [a, b] if name in BINARY_OPS:
                 return BINARY_OPS[name](a, b)
         raise ValueError(f"{given['op']!r} cannot take these {len(args)} arguments")
+
+    def _loop(self, given: Any, args: list[Node]) -> tuple[list[Node], list[Node]]:
+        carries = position(given["carries"], len(args) + 1)
+        moving = carries + position(given["slices"], len(args) - carries + 1)
+        (count,), reverse = self.shape([given["count"]]), of_type(bool, given["reverse"])
+
+        def step(state: list[Node], slices: list[Node]) -> tuple[list[Node], list[Node]]:
+            outputs = self.graph(given["body"], [*state, *slices, *args[moving:]])
+            nodes = [of_type(Node, each) for each in outputs]
+            for each in nodes:
+                _checked((as_index(count) + 1) * each.type.size * 8)
+            return nodes[:carries], nodes[carries:]
+
+        return loop(step, args[:carries], args[carries:moving], count, reverse=reverse)
 
     def _map(
         self, given: Any, axes: Sequence[Axis], lookups: list[Node], rank: int

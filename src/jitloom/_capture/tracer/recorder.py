@@ -369,6 +369,12 @@ class Recorder(BlockBuilder):
                 self._grad_fns[grad_fn] = value, array
                 array.may_be_stopped = may_be_stopped
 
+    def rebinding(self, tensor: object, value: Value) -> None:
+        """The trace finds the writes to its tensors when it ends."""
+
+    def knows(self, value: Value) -> bool:
+        return value in self._arrays
+
     def saved(self, who: str, grad_fn: GradNode, values: Sequence[Value]) -> None:
         if grad_fn in self._grad_fns:
             arrays = filter(None, map(self._arrays.get, values))

@@ -1,7 +1,8 @@
 """What the plans of the compiling devices share: where each argument of a kernel comes from.
 
 A run fills a frame of 8-byte slots: the arena's address, each input's address (or the number
-itself, for a weak input), and each output's address. An argument is a source plus an offset.
+itself, for a weak input), and each output's address. The last slots hold the cursors of loops,
+which the run itself moves. An argument is a source plus an offset.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ from pathlib import Path
 from jitloom._engine.backends.base import CheckFailure, KernelText, Plan
 from jitloom._engine.backends.memory import capacity_for
 from jitloom._engine.backends.settings import SETTINGS, KernelTiming
-from jitloom._engine.compiler.codegen.writer import Argument, Shifted
+from jitloom._engine.compiler.codegen.writer import Argument, FrameSlot, Shifted
+from jitloom._engine.compiler.loop_passes.rounds import cursor_slots, launches_per_run, marker_of
 from jitloom._engine.compiler.nest import Kernel, LoopProgram, Nest
 from jitloom._engine.compiler.terms import Accumulator, Apply, Buffer, Check, Term
 from jitloom._engine.ir.expr import Index, product, total
@@ -39,7 +41,10 @@ class CompiledPlan(Plan):
         self.orders = program.orders
         self.input_types = [input.node.type for input in graph.inputs]
         codes = "".join("d" if t.weak and t.dtype.is_float else "q" for t in self.input_types)
-        self.frame = struct.Struct(f"q{codes}{len(program.outputs)}q")
+        self.frame = struct.Struct(f"q{codes}{len(program.outputs)}q{8 * cursor_slots(program)}x")
+        inputs, outputs = len(self.input_types), len(program.outputs)
+        self.first_slots = {"arena": 0, "input": 1, "output": 1 + inputs}
+        self.first_slots["cursor"] = 1 + inputs + outputs
         self.checks: list[Check] = []
 
     @abstractmethod
@@ -57,7 +62,8 @@ class CompiledPlan(Plan):
     def profile(self) -> tuple[list[tuple[str, str]], Callable[[Sequence[int]], list[int]]]:
         """Each kernel's name and source, and a function that gives three counts for each."""
         kernels = self.program.kernels
-        counts = compile_sizes([count for kernel in kernels for count in _counts(kernel)])
+        runs = zip(kernels, launches_per_run(kernels), strict=True)
+        counts = compile_sizes([count * n for kernel, n in runs for count in _counts(kernel)])
         return list(zip(map(_name, kernels), self.texts(), strict=True)), counts
 
     @cached_property
@@ -88,8 +94,9 @@ class CompiledPlan(Plan):
                 region, number, offset = self.program.memory.places[argument]
                 if region == "input" and self.input_types[number].weak:
                     return IN_FRAME, 8 * (1 + number)
-                first = {"arena": 0, "input": 1, "output": 1 + len(self.input_types)}[region]
-                return first + number, offset
+                return self.first_slots[region] + number, offset
+            case FrameSlot(buffer):
+                return IN_FRAME, 8 * self.locate(buffer)[0]
             case Check():
                 self.checks.append(argument)
                 return LITERAL, len(self.checks)
@@ -115,6 +122,8 @@ def report_timings(plan: CompiledPlan, sizes: Sequence[int], nanoseconds: Sequen
 
 
 def _counts(kernel: Kernel) -> list[Index]:
+    if marker_of(kernel):
+        return [0, 0, 0]
     traffic = [total(b.nbytes for b in set(each)) for each in (kernel.reads, kernel.writes)]
     return [*traffic, _operations(kernel)]
 

@@ -18,7 +18,8 @@ from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.elementwise import OPS, CheckIndex, Elementwise
 from jitloom._engine.ir.expr import Atom, Index, Lookup, Symbol, evaluate
 from jitloom._engine.ir.graph import Graph, logical_view, row_major
-from jitloom._engine.ir.node import Constant, Node, Parameter, Stored
+from jitloom._engine.ir.loop import Loop, Stacked, results_of_loops, round_graph
+from jitloom._engine.ir.node import Constant, Node, Parameter, Primitive, Stored
 from jitloom._engine.ir.reindex import IndexMap, IndexValue, Reindex, ReindexReduce, identity_of
 from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
 
@@ -83,11 +84,39 @@ class _Interpreter:
 
     def evaluate(self, nodes: list[Node], arrays: dict[Node, Array]) -> None:
         """Add to `arrays` the nodes that it lacks."""
+        results: dict[Node, dict[Primitive, Array]] = {}
         with np.errstate(all="ignore"):
             for node in nodes:
-                if node not in arrays:
+                if isinstance(node.primitive, Loop):
+                    results[node] = self.loop(node, results_of_loops(nodes)[node], arrays)
+                elif node.args and node.args[0] in results:
+                    arrays[node] = results[node.args[0]][node.primitive]
+                elif node not in arrays:
                     result = self.run(node, [arrays[arg] for arg in node.args])
                     arrays[node] = np.asarray(result).astype(node.dtype.numpy, copy=False)
+
+    def loop(
+        self, node: Node, results: list[Primitive], arrays: Mapping[Node, Array]
+    ) -> dict[Primitive, Array]:
+        assert isinstance(node.primitive, Loop)
+        count, reverse = self.size(node.primitive.count), node.primitive.reverse
+        graph, operands, carries, slices, outputs = round_graph(
+            node, results, lambda x: row_major(x.type)
+        )
+        given = [arrays[each] for each in operands]
+        state, xs, invariants = given[:carries], given[carries:][:slices], given[carries + slices :]
+        stacks = {each: list[Array]() for each in results if isinstance(each, Stacked)}
+        for t in reversed(range(count)) if reverse else range(count):
+            inputs = [*state, *(x[t, ...] for x in xs), *invariants]
+            values = {each.node: x for each, x in zip(graph.inputs, inputs, strict=True)}
+            self.evaluate(graph.nodes, values)
+            state = [values[each] for each in graph.outputs[:carries]]
+            for result, parts in stacks.items():
+                parts.append(values[graph.outputs[outputs[result]]])
+        return {
+            each: np.stack(stacks[each][:: -1 if reverse else 1]) if each in stacks else state[n]
+            for each, n in outputs.items()
+        }
 
     def size(self, size: Index) -> int:
         return size if type(size) is int else int(self.over((), size, ()))

@@ -57,14 +57,24 @@ class Stage:
     def reads(self) -> list[Buffer]:
         return [load.buffer for load in self.loads] + ([self.base] if self.base else [])
 
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.buffer]
+
 
 @dataclass(eq=False)
 class ExternCall:
-    """A node that is no loop nest: a library call, an op along rows or a collective."""
+    """A node that is no loop nest: a library call, an op along rows, a collective or a loop."""
 
     buffer: Buffer
     node: Node
     reads: list[Buffer]
+    extras: tuple[Buffer, ...] = ()
+    """Further results, which projections select."""
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.buffer, *self.extras]
 
     @property
     def primitive(self) -> Primitive:
@@ -266,11 +276,11 @@ class Kernel:
         if self.nest:
             return [store.buffer for store in self.nest.stores]
         assert self.extern is not None
-        return [self.extern.buffer]
+        return self.extern.writes
 
 
 class Place(NamedTuple):
-    region: Literal["input", "output", "arena"]
+    region: Literal["input", "output", "arena", "cursor"]
     number: int = 0
     offset: Index = 0
 

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from jitloom._engine.compiler.graph_passes import rewrites, selection, simplify, sparse_updates
-from jitloom._engine.compiler.loop_passes import fusion, loop_order, lowering, memory_planning
+from jitloom._engine.compiler.loop_passes import (
+    fusion,
+    loop_order,
+    lowering,
+    memory_planning,
+    rounds,
+)
 from jitloom._engine.compiler.loop_passes import simd_schedule as simd
 from jitloom._engine.compiler.loop_passes import simt_schedule as simt
 from jitloom._engine.compiler.nest import LoopProgram
@@ -16,7 +23,7 @@ from jitloom._engine.compiler.target import SimdTarget, SimtTarget, Target
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.graph import Graph
 
-Transform = Callable[[Any, Any], Any]
+Transform = Callable[..., Any]
 """From the IR and the target to the new IR. It leaves the old one as it was."""
 
 
@@ -30,6 +37,8 @@ class Pass(NamedTuple):
     if_skipped: Transform | None = _unchanged
     """None if the pass is required."""
     applies_to: type[Target] = Target
+    compiles_bodies: bool = False
+    """Whether it also takes a `BodyCompiler`."""
 
 
 def _device_pass(name: str) -> Pass:
@@ -48,6 +57,7 @@ PASSES = [
     _device_pass("partial_sort"),
     Pass("drop_empty_work", simplify.drop_empty_work, None),  # an inverted map may hit nothing
     Pass("pad_windows", rewrites.pad_windows),
+    Pass("plan_loops", rounds.plan_loops, None, compiles_bodies=True),
     # To `Stages`, and from those to a `LoopProgram`
     Pass("lower", lowering.lower, None),
     Pass("fuse", fusion.fuse, fusion.without_fusion),
@@ -62,6 +72,7 @@ PASSES = [
     Pass("tile_loops", loop_order.tile_loops),
     Pass("canonicalize", loop_order.canonicalize, None),
     Pass("plan_memory", memory_planning.plan_memory, None),
+    Pass("inline_loops", rounds.inline_loops, None),
     # On each kernel's `Schedule`
     Pass("choose_lanes", simd.choose_lanes, None, SimdTarget),
     Pass("block_registers", simd.block_registers, applies_to=SimdTarget),
@@ -95,13 +106,32 @@ def parse_options(text: object) -> frozenset[str]:
 def compile_graph(graph: Graph, target: Target, debug_passes: str = "") -> LoopProgram:
     COUNTERS.plans += 1
     options = parse_options(debug_passes)
-    ir: Any = graph
+    return _run_passes(PASSES, graph, target, options)
+
+
+def _compile_body(
+    target: Target,
+    options: frozenset[str],
+    body: Graph,
+    hoist: Callable[[LoopProgram], LoopProgram],
+) -> LoopProgram:
+    """Its kernels get their schedules with those of the program that it is inlined in."""
+    passes = [each for each in PASSES if each.applies_to is Target]
+    position = [each.name for each in passes].index("plan_memory")
+    passes.insert(position, Pass("hoist_invariants", lambda program, _: hoist(program), None))
+    return _run_passes(passes, body, target, options)
+
+
+def _run_passes(
+    passes: list[Pass], ir: Any, target: Target, options: frozenset[str]
+) -> LoopProgram:
     shown = _inspect("input", ir, None, "", options)
-    for name, run, if_skipped, applies_to in PASSES:
+    for name, run, if_skipped, applies_to, compiles_bodies in passes:
         if isinstance(target, applies_to):
             transform = if_skipped if if_skipped and f"-{name}" in options else run
             before, start = ir, perf_counter()
-            ir = transform(ir, target)
+            more = [partial(_compile_body, target, options)] if compiles_bodies else []
+            ir = transform(ir, target, *more)
             if "time" in options:
                 print(f"{1000 * (perf_counter() - start):9.3f} ms  {name}", file=sys.stderr)
             if ir is not before:

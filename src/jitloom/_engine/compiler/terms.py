@@ -27,6 +27,8 @@ class Buffer:
     size: Index
     is_barrier: bool = False
     """Its readers may not be fused with its writer."""
+    is_aligned: bool = True
+    """A round's slice of a larger array is aligned only as its elements are."""
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{self.size}]"

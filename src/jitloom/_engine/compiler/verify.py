@@ -26,7 +26,7 @@ def verify(ir: Graph | Stages | LoopProgram, before: object = None, name: str = 
 
 
 def _verify_stages(ir: Stages) -> None:
-    _verify_dataflow(ir, [(stage.reads, [stage.buffer]) for stage in ir.stages])
+    _verify_dataflow(ir, [(stage.reads, stage.writes) for stage in ir.stages])
     for stage in ir.stages:
         if not isinstance(stage, ExternCall):
             loops = (*stage.axes, *stage.reduced, *filter(None, [stage.split]))

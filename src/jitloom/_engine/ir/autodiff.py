@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jitloom._engine.ir.node import Gradients, Node, Primitive, topological
 
@@ -19,6 +20,16 @@ class WithGradient(Primitive):
 
     def gradient(self, grad: Node, out: Node, *args: Node) -> Gradients:
         return (None, *self.rule(grad, out, *args[1:])) if self.rule else ()
+
+
+@dataclass(frozen=True)
+class Projection(Primitive):
+    """One of its argument's several results.
+
+    That primitive's `gradient` is called once, with a dict of the results' gradients by projection.
+    """
+
+    position: int
 
 
 def detach(x: Node) -> Node:
@@ -43,7 +54,7 @@ def backpropagate(
         if node.dtype.is_float and any(arg in active for arg in node.args):
             active.add(node)
 
-    grads: dict[Node, Node] = {}
+    grads: dict[Node, Any] = {}
 
     def accumulate(node: Node, grad: Node | None) -> None:
         if grad is not None and node in active:
@@ -53,7 +64,12 @@ def backpropagate(
     for output, seed in seeds:
         accumulate(output, seed)
     for node in reversed(order):
-        if node in grads:
+        if node not in grads:
+            continue
+        if isinstance(op := node.primitive, Projection):
+            parts = grads.setdefault(node.args[0], {})
+            parts[op] = parts[op] + grads[node] if op in parts else grads[node]
+        else:
             values = [saved.get(each, each) for each in (node, *node.args)]
             contributions = node.primitive.gradient(grads[node], *values)
             for arg, grad in zip(node.args, contributions, strict=False):

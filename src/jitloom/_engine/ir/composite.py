@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
 
 from jitloom._engine.ir.autodiff import WithGradient, backpropagate, value_inputs
+from jitloom._engine.ir.capture import SymbolicNumber
 from jitloom._engine.ir.elementwise import as_node
 from jitloom._engine.ir.node import ArrayType, Gradients, Node, Parameter, topological
 from jitloom._engine.purity import opaque
@@ -137,8 +138,8 @@ class Composite(Generic[P, R]):
         return tuple([(k, _restored(v, sizes) if k in self.sizes else v) for k, v in erased])
 
 
-def _erased(value: Any, found: list[int]) -> Any:
-    if type(value) is int:
+def _erased(value: Any, found: list[Any]) -> Any:
+    if type(value) is int or isinstance(value, SymbolicNumber):
         found.append(value)
         return int
     return tuple([_erased(each, found) for each in value]) if isinstance(value, tuple) else value

@@ -6,7 +6,6 @@ attributes have PyTorch's names. A `proj_size` of 0 means no projection.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +15,6 @@ from jitloom._engine.ops import recurrent
 from jitloom._engine.tensor.base import TensorBase
 
 GATES = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
-_EXACT_LENGTHS = 3
-"""Each sequence length needs a plan. After this many, a layer pads new ones to length buckets."""
 
 
 class TensorOps(NamedTuple):
@@ -81,9 +78,6 @@ def run_layers(
     x, (length, *batch) = (input.transpose(0, 1), shape[::-1]) if swaps else (input, shape)
     if length == 0:
         raise ShapeError(f"{type(layer).__name__} got no time steps in shape {list(input.shape)}.")
-    steps = _length_bucket(layer, length)
-    if steps is not None and lengths is None:
-        lengths = length
     leading = (layer.num_layers * (2 if layer.bidirectional else 1), *batch)
     first = _initial_state(ops, layer, cell, hx, leading, layer.proj_size, (x, layer.weight_hh_l0))
     starts, ends = zip(*[ops.unbind(part) for part in first], strict=True), []
@@ -92,14 +86,13 @@ def run_layers(
         for suffix in _suffixes(layer, depth):
             state = next(starts)
             output, *end = ops.record(
-                recurrent.unrolled,
+                recurrent.recurrence,
                 ops.linear(x, *_weights(layer, "ih" + suffix)),
                 *(state if cell == "lstm" else (state[0], None)),
                 *_weights(layer, "hh" + suffix),
                 getattr(layer, "weight_hr" + suffix) if layer.proj_size else None,
                 lengths,
                 cell=cell,
-                steps=length if steps is None else steps,
                 reverse=suffix.endswith("_reverse"),
             )
             outputs.append(output)
@@ -115,17 +108,6 @@ def _suffixes(layer: Any, depth: int) -> list[str]:
 
 def _weights(layer: Any, name: str) -> tuple[Any, Any]:
     return getattr(layer, f"weight_{name}"), getattr(layer, f"bias_{name}") if layer.bias else None
-
-
-def _length_bucket(layer: Any, length: int) -> int | None:
-    """The number of steps to unroll for `length`, or None if it gets a plan of its own."""
-    if length in layer._lengths_met or length == 1:
-        return None
-    if len(layer._lengths_met) < _EXACT_LENGTHS:
-        layer._lengths_met = (*layer._lengths_met, length)
-        return None
-    unit = max(1 << max(length.bit_length() - 2, 0), 4)
-    return max(math.ceil(length / unit) * unit, 8)  # 8, 12, 16, 24, 32, 48 and so on
 
 
 def _leading_shape(layer: Any, x: Any, ranks: tuple[int, int]) -> Shape:

@@ -41,10 +41,15 @@ def random_bits(key: Node, offset: Node, shape: Shape) -> Node:
     check_shape("random", shape)
     space = axes_over(*shape)
     position = index(space, ravel(space, shape), UINT64) + offset.cast(UINT64)
-    bits = key.cast(UINT64) + position * constant(_GOLDEN_STEP, UINT64)
+    bits = advanced(key, position)
     for shift, factor in _MIXERS:
         bits = (bits ^ (bits >> shift)) * constant(factor, UINT64)
     return bits ^ (bits >> 31)
+
+
+def advanced(key: Node, steps: Node) -> Node:
+    """The key of the stream that begins so many positions into this one."""
+    return key.cast(UINT64) + steps * constant(_GOLDEN_STEP, UINT64)
 
 
 def _fraction(bits: Node, digits: int, dtype: DType) -> Node:

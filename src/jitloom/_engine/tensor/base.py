@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.memory import HOST_POOL
 from jitloom._engine.ir.call import CALLS, call_for
-from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber, refuse_capture
+from jitloom._engine.ir.capture import CAPTURES, SymbolicNumber, capturing, refuse_capture
 from jitloom._engine.ir.composite import Attributes
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ops.shapes import at_least_1d, identity
@@ -100,6 +100,8 @@ class TensorBase:
         """`node` must belong to no other tensor."""
         if TRANSFORMS:
             check_write(self._storage, value, allows_local=True)
+        if CAPTURES and (recorder := capturing()):
+            recorder.rebinding(self, value)
         if PENDING_CHECKS and UNDO_LOG.is_logging:
             UNDO_LOG.log(TensorBase._undo, self, value, self._storage.value, self._grad_fn)
         storage = self._storage

@@ -96,8 +96,6 @@ class RNNBase(_Recurrent):
     A state is [layers * directions, batch, width]. `dropout` applies between layers, in training.
     """
 
-    _lengths_met: tuple[int, ...] = ()
-
     def __init__(
         self,
         mode: str,

@@ -14,11 +14,13 @@ from jitloom._engine.backends.cpu.launch import TILE_M, CpuLibraryCall, Launch, 
 from jitloom._engine.backends.cpu.plan import CpuPlan
 from jitloom._engine.backends.cpu.plan_cache import stored_or_planned
 from jitloom._engine.backends.cpu.prepack import clear_prepack_cache, prepack
+from jitloom._engine.backends.cpu.rounds import marker_launch
 from jitloom._engine.backends.cpu.row_ops import claim_scan, partial_sort, sort_launch
 from jitloom._engine.backends.cpu.runner import Runner
 from jitloom._engine.backends.memory import CACHE_LINE
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.compiler.graph_passes.layout import Layouts
+from jitloom._engine.compiler.loop_passes.rounds import LoopMarker
 from jitloom._engine.compiler.loop_passes.simd_schedule import SimdSchedule
 from jitloom._engine.compiler.nest import Kernel
 from jitloom._engine.compiler.pipeline import compile_graph
@@ -106,4 +108,6 @@ def _launch(kernel: Kernel) -> Launch:
             return sort_launch(extern, primitive)
         case Start() | Wait() as primitive:
             return collective_launch(extern, primitive)
+        case LoopMarker() as marker:
+            return marker_launch(marker, extern.buffer)
     raise NotImplementedError(f"The cpu device cannot run {extern.node}.")

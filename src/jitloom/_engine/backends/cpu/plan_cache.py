@@ -131,7 +131,7 @@ def _graph_text(graph: Graph) -> str:
 
 
 def _text(value: object) -> str:
-    """Unlike a `repr`, it leaves nothing out."""
+    """Unlike a `repr`, it leaves out nothing that equality looks at."""
     if value is None or isinstance(value, int | Expr | str | float | DType):
         return repr(value)
     if isinstance(value, tuple | list):
@@ -143,5 +143,6 @@ def _text(value: object) -> str:
     if isinstance(value, Graph):
         return _graph_text(value)
     if is_dataclass(value):
-        return type(value).__name__ + _text([getattr(value, each.name) for each in fields(value)])
+        compared = [getattr(value, each.name) for each in fields(value) if each.compare]
+        return type(value).__name__ + _text(compared)
     raise _OpaqueError

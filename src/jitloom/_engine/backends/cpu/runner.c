@@ -9,7 +9,7 @@
 #include <time.h>
 
 #define SCRATCH_BYTES (16 << 20) /* only the pages that a kernel touches are ever mapped */
-#define MAX_ARGUMENTS 1024
+#define MAX_ARGUMENTS 16384
 #define CHUNKS_PER_THREAD 8
 #define SPIN_NANOSECONDS 200000
 #define SLICE_NANOSECONDS 250000000 /* how long Python's thread may go without seeing a signal */
@@ -144,21 +144,29 @@ static inline int64_t resolve(const int64_t *pair, const int64_t *frame, progres
 
 static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 
+static const int64_t *command_at(const int64_t *first, int64_t number) {
+    while (number--) first += 5 + 2 * first[2];
+    return first;
+}
+
 /* A command buffer is the thread count and the command count, and then for each command: the kernel,
  * its cost in chunks, its argument count, and a (source, offset) for its tasks and each argument.
+ * A loop's last command jumps back, by lowering `commands_begun`.
  * A run that would outlast a time slice returns UNFINISHED, and must be resumed before another starts.
  * Where `times` is given, each command's nanoseconds are added to it. */
 void KERNEL(const int64_t *buffer, const int64_t *frame, progress_t *progress, int64_t *times) {
     static int64_t started;
     const int threads = *buffer++, is_resumed = progress->is_resumed;
     const int64_t commands = *buffer++, stop = is_resumed ? progress->stop : commands;
+    const int64_t *const first = buffer, *loop_head = buffer;
+    int64_t loop_head_number = 0;
     if (!caller_scratch && !(caller_scratch = aligned_alloc(4096, SCRATCH_BYTES))) {
         progress->outcome = NO_SCRATCH;
         return;
     }
     const int64_t deadline = is_resumed ? NEVER : nanoseconds() + SLICE_NANOSECONDS;
     if (is_resumed) {
-        for (int64_t command = 0; command < progress->commands_begun; command++) buffer += 5 + 2 * buffer[2];
+        buffer = command_at(first, progress->commands_begun);
         work_and_wait(progress, NEVER);
         if (times && started) times[progress->commands_begun - 1] += nanoseconds() - started;
     }
@@ -181,6 +189,11 @@ void KERNEL(const int64_t *buffer, const int64_t *frame, progress_t *progress, i
             kernel(job.args, 0, tasks, caller_scratch);
         }
         if (times) times[command] += nanoseconds() - started, started = 0;
+        if (progress->commands_begun <= command) {
+            if (progress->commands_begun != loop_head_number)
+                loop_head = command_at(first, loop_head_number = progress->commands_begun);
+            buffer = loop_head;
+        }
     }
     progress->outcome = progress->check ? FAULTED : progress->is_cancelled ? CANCELLED
                         : progress->commands_begun == commands ? FINISHED : UNFINISHED;

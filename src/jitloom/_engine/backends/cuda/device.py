@@ -24,6 +24,7 @@ from jitloom._engine.backends.cuda.steps import (
     CudaLibraryCall,
     KernelStep,
     LibraryStep,
+    MarkerStep,
     nest_step,
     row_op_step,
 )
@@ -32,6 +33,7 @@ from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.signals import interrupts_deferred
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.compiler.loop_passes import simt_schedule
+from jitloom._engine.compiler.loop_passes.rounds import LoopMarker, cursor_slots
 from jitloom._engine.compiler.nest import Kernel, LoopProgram
 from jitloom._engine.compiler.pipeline import compile_graph
 from jitloom._engine.compiler.target import SimtTarget
@@ -90,7 +92,7 @@ class CudaDevice(Device):
         super().release_cache()
 
 
-def _step(kernel: Kernel) -> KernelStep | LibraryStep:
+def _step(plan: CompiledPlan, kernel: Kernel) -> KernelStep | LibraryStep | MarkerStep:
     if (extern := kernel.extern) is None:
         return nest_step(cast("simt_schedule.SimtSchedule", kernel.schedule))
     match extern.primitive:
@@ -100,6 +102,8 @@ def _step(kernel: Kernel) -> KernelStep | LibraryStep:
             return row_op_step(extern, primitive)
         case Start() | Wait() as primitive:
             return collective_step(extern, primitive)
+        case LoopMarker() as marker:
+            return MarkerStep(marker, plan.locate(extern.buffer)[0] + 1)
     raise NotImplementedError(f"The cuda device cannot run {extern.node}.")
 
 
@@ -128,16 +132,28 @@ class CudaPlan(CompiledPlan):
     def __init__(self, runner: Runner, graph: Graph, program: LoopProgram) -> None:
         super().__init__(graph, program)
         self.runner = runner
-        self.steps = list(map(_step, program.kernels))
+        self.steps = [_step(self, kernel) for kernel in program.kernels]
         self.overwrites = any(map(program.overwrites_input, program.kernels))
         calls = [step.call for step in self.steps if isinstance(step, LibraryStep)]
         self.can_be_captured = all(call.can_be_captured for call in calls)
 
     def texts(self) -> list[str]:
         return [
-            step.source.named_text if isinstance(step, KernelStep) else f"// {step.call}\n"
+            step.source.named_text
+            if isinstance(step, KernelStep)
+            else f"// {step.call if isinstance(step, LibraryStep) else step.marker}\n"
             for step in self.steps
         ]
+
+    @cached_property
+    def checked_steps(self) -> int:
+        """How many it takes to make every check, in every round."""
+        end = 0
+        for n, (kernel, step) in enumerate(zip(self.program.kernels, self.steps, strict=True), 1):
+            repeats_check = isinstance(step, MarkerStep) and n - step.marker.jump < end
+            if repeats_check or (kernel.nest and kernel.nest.checks):
+                end = n
+        return end
 
     @cached_property
     def compiled(self) -> tuple[dict[Any, Any], list[int], Callable[[Sequence[int]], list[int]]]:
@@ -146,7 +162,10 @@ class CudaPlan(CompiledPlan):
         located = [self.locate(each) for step in self.steps for each in step.arguments]
         words: list[Index] = [offset for _, offset in located]
         for step in self.steps:
-            words += [step.blocks] if isinstance(step, KernelStep) else step.call.sizes
+            if isinstance(step, LibraryStep):
+                words += step.call.sizes
+            else:
+                words.append(step.blocks if isinstance(step, KernelStep) else step.marker.count)
         return self.runner.builder.build(kernels), [s for s, _ in located], compile_sizes(words)
 
     @cached_property
@@ -205,24 +224,40 @@ class _BoundPlan:
         self.launches = list(self._launches(functions, words))
         self.arena_bytes = plan.temporary_bytes(sizes)
         self.outputs = plan.output_blocks(sizes)
-        checking = [n for n, k in enumerate(plan.program.kernels) if k.nest and k.nest.checks]
-        self.checked_steps = checking[-1] + 1 if checking else 0
+        self.checked_steps = plan.checked_steps
+        self.cursors = (0,) * cursor_slots(plan.program)
+        self.frame, self.running = np.zeros(0, np.int64), self.launches
+        """Of the present run, for its loops."""
         self.seen_frames: BoundedCache[tuple[int, ...], bool] = BoundedCache(4 * MAX_GRAPHS)
         self.graphs: dict[tuple[int, ...], list[list[Launch]]] = {}
 
     def _launches(self, functions: dict[Any, Any], words: Iterator[int]) -> Iterator[Launch]:
         gpu, first = driver(), 0
-        for step in self.plan.steps:
+        for number, step in enumerate(self.plan.steps):
             last = first + len(step.arguments)
             if isinstance(step, KernelStep):
                 grid, parameters = (next(words), 1, 1), self.pointers.ctypes.data + 8 * first
                 configuration = (*grid, step.threads, 1, 1, 0, gpu.stream, parameters, 0)
                 yield partial(gpu.cuLaunchKernel, functions[step.source], *configuration)
+            elif isinstance(step, MarkerStep):
+                body = slice(number + 1 - step.marker.jump, number)
+                yield partial(self._rounds, step, next(words), slice(first, last), body)
             else:
                 call, nbytes = step.call.prepare(list(islice(words, len(step.call.sizes))))
                 self.workspace_bytes = max(self.workspace_bytes, nbytes)
                 yield partial(_call_library, call, self.arguments, first, last)
             first = last
+
+    def _rounds(self, step: MarkerStep, count: int, arguments: slice, body: slice) -> None:
+        """The first round's launches come in their turn, between the loop's two markers."""
+        first, second, strides = self.arguments[arguments].reshape(-1, 3).T.copy()
+        masks = np.array([1 if each.alternates else -1 for each in step.marker.cursors], np.int64)
+        slots = slice(step.first_slot, step.first_slot + len(masks))
+        for n in range(1, count) if step.marker.jump else [0]:
+            self.frame[slots] = second + strides * (n - 1 & masks) if n else first
+            self.arguments[:-1] = self.frame[self.sources] + self.offsets
+            for launch in self.running[body]:
+                launch()
 
     def run(self, inputs: list[Any], commit: Commit) -> None:
         gpu, plan = driver(), self.plan
@@ -231,11 +266,12 @@ class _BoundPlan:
         frame = (
             runner.arena.address(self.arena_bytes + self.workspace_bytes),
             *[x.address if type(x) is Memory else 0 for x in inputs + results],
+            *self.cursors,
             # Counted from the end, these are the sources FAULT, IN_FRAME and LITERAL.
             *(runner.fault_record.address, plan.scalars.memory.address, 0),
         )
         plan.scalars.upload(inputs)
-        events: list[Event] = []
+        events: list[tuple[int, Event, Event]] = []
         first, second = self._phases(gpu, frame, events)
         if self.checked_steps:
             gpu.cuMemsetD8Async(runner.fault_record.address, 0, FAULT_BYTES, gpu.stream)
@@ -252,23 +288,27 @@ class _BoundPlan:
         if fault[0]:
             raise plan.fault(*fault)
         if events:
-            events[-1].wait()
-            times = [
-                end.nanoseconds_since(start)
-                for start, end in zip(events[::2], events[1::2], strict=True)
-            ]
+            events[-1][2].wait()
+            times = [0] * len(self.launches)
+            for number, start, end in events:
+                times[number] += end.nanoseconds_since(start)
             report_timings(plan, self.sizes, times)
 
     def _phases(
-        self, gpu: Driver, frame: tuple[int, ...], events: list[Event]
+        self, gpu: Driver, frame: tuple[int, ...], events: list[tuple[int, Event, Event]]
     ) -> list[list[Launch]]:
         if SETTINGS.observer is None and (graphs := self.graphs.get(frame)):
             return graphs
-        self.arguments[:-1] = np.array(frame, np.int64)[self.sources] + self.offsets
+        self.frame = np.array(frame, np.int64)
+        self.arguments[:-1] = self.frame[self.sources] + self.offsets
         self.arguments[-1] = frame[0] + self.arena_bytes
         launches = self.launches
         if SETTINGS.observer is not None:
-            launches = [partial(_timed, gpu, launch, events) for launch in launches]
+            launches = [
+                launch if isinstance(step, MarkerStep) else partial(_timed, gpu, launch, n, events)
+                for n, (launch, step) in enumerate(zip(launches, self.plan.steps, strict=True))
+            ]
+        self.running = launches
         phases = [launches[a:b] for a, b in pairwise((0, self.checked_steps, len(launches)))]
         is_worthwhile = len(launches) >= MIN_GRAPH_STEPS and len(self.graphs) < MAX_GRAPHS
         if launches is self.launches and is_worthwhile and self.plan.can_be_captured:
@@ -283,11 +323,13 @@ def _call_library(call: Callable[..., None], arguments: Any, first: int, last: i
     call(*arguments[first:last].tolist(), int(arguments[-1]))
 
 
-def _timed(gpu: Driver, launch: Launch, events: list[Event]) -> None:
+def _timed(
+    gpu: Driver, launch: Launch, number: int, events: list[tuple[int, Event, Event]]
+) -> None:
     start, end = Event(gpu, timed=True), Event(gpu, timed=True)
-    events.append(start.record())
+    start.record()
     launch()
-    events.append(end.record())
+    events.append((number, start, end.record()))
 
 
 def _captured(gpu: Driver, launches: list[Launch]) -> list[Launch]:

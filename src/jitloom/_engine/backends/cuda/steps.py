@@ -1,4 +1,4 @@
-"""The steps of a CUDA plan: a library call, or the launch of a loop nest or a row op."""
+"""The steps of a CUDA plan: a library call, a loop's marker, a nest or a row op."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from jitloom._engine.backends.compiled import header
 from jitloom._engine.backends.kernel_cache import NAME, KernelSource
 from jitloom._engine.compiler.codegen.simt import combiner, signature, write_cuda
-from jitloom._engine.compiler.codegen.writer import Argument, c_literal, short_name
+from jitloom._engine.compiler.codegen.writer import Argument, Shifted, c_literal, short_name
+from jitloom._engine.compiler.loop_passes.rounds import LoopMarker
 from jitloom._engine.compiler.loop_passes.simt_schedule import SimtSchedule
 from jitloom._engine.compiler.nest import ExternCall
 from jitloom._engine.compiler.terms import Buffer
@@ -84,6 +85,21 @@ class CudaLibraryCall(LibraryCall, ABC):
 class LibraryStep:
     call: CudaLibraryCall
     arguments: list[Argument]
+
+
+@dataclass(frozen=True)
+class MarkerStep:
+    """The host opens a loop, or runs its later rounds."""
+
+    marker: LoopMarker
+    first_slot: int
+    """In the frame, of its cursors."""
+
+    @property
+    def arguments(self) -> list[Argument]:
+        """Each cursor's first and second address, and its step."""
+        cursors = self.marker.cursors
+        return [x for c in cursors for x in (Shifted(*c.first), Shifted(*c.second), c.step)]
 
 
 def nest_step(schedule: SimtSchedule) -> KernelStep:

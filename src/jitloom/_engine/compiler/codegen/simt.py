@@ -25,7 +25,7 @@ from jitloom._engine.compiler.terms import Accumulator, Buffer, Check, Indirect,
 from jitloom._engine.ir.algebra import ceildiv, mod, substitute
 from jitloom._engine.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from jitloom._engine.ir.elementwise import CAST, OPS
-from jitloom._engine.ir.expr import Axis, Index, Mask, axes_of, product, stride_along
+from jitloom._engine.ir.expr import Axis, axes_of, product, stride_along
 from jitloom._engine.ir.reindex import identity_of
 
 _OWN_FLOAT_OPS = ("maximum", "minimum", "floordiv", "mod", "pow")
@@ -130,7 +130,7 @@ class _ThreadWriter(NestWriter):
         return name
 
     def compute(self, term: Term) -> str:
-        if isinstance(term, terms.Load) and self.is_packed(term.offset, term.mask):
+        if isinstance(term, terms.Load) and self.is_packed(term):
             return self.load_pack(term)
         if isinstance(term, Check):
             value, failed, size = map(self.lane, term.args)
@@ -158,13 +158,14 @@ class _ThreadWriter(NestWriter):
                 return args[0]
         raise AssertionError(f"{term} is computed by its loop")
 
-    def is_packed(self, offset: Index, mask: Mask) -> bool:
+    def is_packed(self, access: terms.Load | Store) -> bool:
         """Whether the lanes are adjacent in memory, from an address that is aligned for them."""
-        vector = self.nest.vector
-        if self.lanes == 1 or vector is None or self.varies(axes_of(*mask)):
+        vector, offset = self.nest.vector, access.offset
+        if self.lanes == 1 or vector is None or self.varies(axes_of(*access.mask)):
             return False
         first = substitute(offset, {vector: 0})
-        return stride_along(offset, vector) == 1 and mod(first, self.lanes) == 0
+        is_aligned = access.buffer.is_aligned and mod(first, self.lanes) == 0
+        return is_aligned and stride_along(offset, vector) == 1
 
     def pack_type(self, dtype: DType) -> str:
         return f"Pack<{short_name(dtype)}_t, {self.lanes}>"
@@ -181,7 +182,7 @@ class _ThreadWriter(NestWriter):
         dtype = store.buffer.dtype
         self.argument(store.buffer)  # its parameter comes before the sizes of its mask
         value, axes = self.lane(store.value), axes_of(*store.indices)
-        if self.is_packed(store.offset, store.mask):
+        if self.is_packed(store):
             pack = self.fresh("pack")
             self.line(f"{self.pack_type(dtype)} {pack};")
             self.statement(axes, lambda: f"{pack}.lane[l] = {encoded(value, dtype)};")

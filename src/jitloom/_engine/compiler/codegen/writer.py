@@ -43,7 +43,13 @@ class Shifted(NamedTuple):
     elements: Index
 
 
-Argument: TypeAlias = "Buffer | Shifted | Check | type[FaultRecord] | Index"
+class FrameSlot(NamedTuple):
+    """As an argument: the address of the slot that a cursor's buffer is found through."""
+
+    buffer: Buffer
+
+
+Argument: TypeAlias = "Buffer | Shifted | FrameSlot | Check | type[FaultRecord] | Index"
 Named: TypeAlias = "Buffer | Check | Index"
 
 

@@ -100,7 +100,7 @@ def _group(ir: Stages, target: Target) -> list[Group]:
             group = _start(stage, len(groups))
             groups.append(group)
         _depend(group, needs, groups)
-        writers[stage.buffer] = group
+        writers.update(dict.fromkeys(stage.writes, group))
         if group.split:  # partial results that are made together are combined together
             place = group.writes[stage.buffer]
             leaders[stage.buffer] = next(b for b, at in group.writes.items() if at == place)

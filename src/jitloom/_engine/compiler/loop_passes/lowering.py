@@ -17,6 +17,7 @@ from jitloom._engine.compiler.nest import ExternCall, Stage, Stages
 from jitloom._engine.compiler.target import ReductionShape, Target
 from jitloom._engine.compiler.terms import Apply, Buffer, Check, Indirect, Load, Term, make
 from jitloom._engine.ir.algebra import NEVER, bounds_mask, coordinates, indices, mask_of, rewrite
+from jitloom._engine.ir.autodiff import Projection
 from jitloom._engine.ir.dtypes import BOOL
 from jitloom._engine.ir.elementwise import (
     AND,
@@ -185,6 +186,7 @@ class _Lowering:
         self.layouts = Layouts(graph.inputs)
         self.buffers = {i.node: Buffer(i.node.dtype, i.node.type.size) for i in graph.inputs}
         self.stages: list[Stage | ExternCall] = []
+        self.extras: dict[Node, list[Buffer]] = {}
         self.memo: dict[tuple[Node, Point, Mask], Term] = {}
         self.origins: set[int] = set()
         self.from_inputs = set(self.buffers)
@@ -215,9 +217,9 @@ class _Lowering:
         donated = {self.buffers[each.node] for each in graph.inputs if each.donated}
         live = set(outputs)  # composing two masks can show that a node is never read
         for stage in reversed(self.stages):
-            if stage.buffer in live:
+            if not live.isdisjoint(stage.writes):
                 live.update(stage.reads)
-        stages = [stage for stage in self.stages if stage.buffer in live]
+        stages = [stage for stage in self.stages if not live.isdisjoint(stage.writes)]
         return Stages(stages, inputs, outputs, list(map(order, graph.outputs)), donated)
 
     def stage(self, node: Node) -> Buffer:
@@ -232,8 +234,13 @@ class _Lowering:
                 return self.reduction(node, op)
             case ReindexReduce() as scatter:
                 return self.scatter(node, scatter)
-        buffer = Buffer(node.dtype, node.type.size)
-        self.stages.append(ExternCall(buffer, node, [self.buffers[a] for a in node.args]))
+            case Projection(position=position):
+                return self.extras[node.args[0]][position]
+        types = getattr(node.primitive, "extras", ())
+        buffer, *extras = (Buffer(type.dtype, type.size) for type in (node.type, *types))
+        self.extras[node] = extras
+        reads = [self.buffers[arg] for arg in node.args]
+        self.stages.append(ExternCall(buffer, node, reads, tuple(extras)))
         return buffer
 
     def add(self, like: Node, axes: tuple[Axis, ...], value: Term, **rest: Any) -> Buffer:

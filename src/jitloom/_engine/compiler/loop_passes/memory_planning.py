@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import reduce
 
+from jitloom._engine.compiler.loop_passes.rounds import planned_loop
 from jitloom._engine.compiler.nest import ExternCall, Kernel, LoopProgram, MemoryPlan, Place, Store
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.compiler.terms import Buffer, Load
@@ -51,6 +52,8 @@ def plan_memory(program: LoopProgram, target: Target) -> LoopProgram:
 
 def _can_fail(kernel: Kernel) -> bool:
     """By a bad index, or by ranks that disagree or never answer."""
+    if loop := planned_loop(kernel):
+        return any(map(_can_fail, loop.body.kernels))
     waits = kernel.extern is not None and isinstance(kernel.extern.primitive, Wait)
     return waits or bool(kernel.nest and kernel.nest.checks)
 
