@@ -162,3 +162,21 @@ def test_a_subscript_on_the_host_agrees_with_the_recorded_one(subscript):
         assert plain[key].stride() == tracked[key].stride()
     with pytest.raises(IndexError, match="out of range"):
         plain[torch.tensor([3])]
+
+
+@pytest.mark.usefixtures("on_reference")
+def test_a_distribution_checks_computed_operands_without_a_flush():
+    normal, categorical = torch.distributions.Normal, torch.distributions.Categorical
+    loc, scale = torch.tensor([[0.0, 1.0]] * 3), torch.tensor([1.0, 2.0])
+    choice, before = categorical(logits=loc), _work()[0]
+    normal(loc, scale).log_prob(scale)
+    choice.log_prob(torch.tensor([1, 0, 1]))
+    assert _work()[0] == before
+    normal(loc + 1, scale * 2)
+    assert _work()[0] == before + 1
+    for bad in (loc, scale - 1), (torch.tensor([1.0, np.nan, 0.0]), 1.0):
+        with pytest.raises(ValueError, match="Normal needs"):
+            normal(*bad)
+    for positions in [2], [-1], [0.5]:
+        with pytest.raises(ValueError, match="Categorical needs"):
+            choice.log_prob(torch.tensor(positions))

@@ -8,10 +8,19 @@ from __future__ import annotations
 import math
 
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.elementwise import EXP, LOG, LOG1P, broadcast_together, full_like, where
+from jitloom._engine.ir.elementwise import (
+    EXP,
+    LOG,
+    LOG1P,
+    broadcast_shapes,
+    broadcast_together,
+    full_like,
+    where,
+)
 from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.reindex import reduce
+from jitloom._engine.ir.reindex import broadcast_to, reduce, reshape
 from jitloom._engine.ops.activations import log_sigmoid
+from jitloom._engine.ops.indexing import gather
 from jitloom._engine.ops.special import lgamma, polygamma
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
@@ -119,6 +128,14 @@ def geometric_count(unit: Node, failure: Node) -> Node:
 @composite
 def one_hot_log_prob(x: Node, logits: Node) -> Node:
     return _over_last(_weighted(x.cast(logits.dtype), logits))
+
+
+@composite
+def categorical_log_prob(positions: Node, logits: Node) -> Node:
+    batch = broadcast_shapes("log_prob", positions.shape, logits.shape[:-1])
+    rows = broadcast_to(logits, (*batch, logits.shape[-1]))
+    chosen = reshape(broadcast_to(positions, batch), (*batch, 1))
+    return reshape(gather(rows, chosen, axis=-1, wrap=False), batch)
 
 
 @composite

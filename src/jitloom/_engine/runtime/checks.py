@@ -7,6 +7,7 @@ and each tensor that was rebound to such a value gets its last good one back.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from threading import get_ident
 from typing import Any, NamedTuple, TypeAlias
@@ -43,8 +44,7 @@ def _is_within_bounds(check: HostCheck, call: Call, operands: Sequence[Value]) -
         if extremes is None:
             if (source := _source(operands[position])) is None:
                 return False
-            extremes = getattr(source, "extremes", None) or _extremes(_elements(source))
-            source.extremes = extremes
+            extremes = extremes_of(source)
         if check.ignored is not None and (ignored := operands[check.ignored].memory) in extremes:
             elements = _elements(_source(operands[position]))
             extremes = _extremes(elements[elements != ignored])
@@ -87,11 +87,20 @@ def _elements(value: Value) -> NDArray[Any]:
     return np.array(value.memory, value.type.dtype.numpy) if value.type.weak else host_array(value)
 
 
+def extremes_of(value: Value) -> tuple[Any, ...]:
+    """`_extremes` of a number or of a value on the host, which keeps them."""
+    found: tuple[Any, ...] | None = getattr(value, "extremes", None)
+    if found is None:
+        found = value.extremes = _extremes(_elements(value))
+    return found
+
+
 def _extremes(array: NDArray[Any]) -> tuple[Any, ...]:
-    """The least and the greatest element, or nothing if there is none."""
-    if array.size <= SMALL_ARRAY and array.dtype.kind == "i":  # quicker than NumPy
+    """The least and the greatest element: both NaN if any is, and nothing if there is none."""
+    if 0 < array.size <= SMALL_ARRAY and array.dtype.kind in "if":  # quicker than NumPy
         numbers = array.ravel().tolist()
-        return (min(numbers), max(numbers)) if numbers else ()
+        if array.dtype.kind == "i" or not any(map(math.isnan, numbers)):
+            return min(numbers), max(numbers)
     return (array.min().item(), array.max().item()) if array.size else ()
 
 

@@ -1,4 +1,4 @@
-"""Subscripts and masks that NumPy applies at once, to elements that are on the host.
+"""Subscripts, masks and tests of range that NumPy applies at once, to elements on the host.
 
 A loop that filters its data has new sizes in each round. Recorded, each would need a call and a
 plan, and a mask would take two flushes: one to count and one to select.
@@ -21,11 +21,15 @@ from jitloom._engine.ops import elementwise
 from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key, select
 from jitloom._engine.ops.shapes import reshape
 from jitloom._engine.purity import intrinsic
-from jitloom._engine.runtime.value import from_numpy
+from jitloom._engine.runtime.checks import extremes_of
+from jitloom._engine.runtime.value import from_numpy, is_on_host
 from jitloom._engine.tensor.base import TensorBase, TensorT, apply
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
+from jitloom._engine.tensor.flushing import compute
 from jitloom._engine.tensor.numpy_views import numpy_take
+from jitloom._engine.tensor.storage import Storage
 from jitloom._engine.tensor.tape import STOPPED
+from jitloom._engine.tensor.view_ops import NEGATION
 
 LARGEST_RESULT = 1 << 14
 """In elements. A larger one is better left to a kernel, which fuses with what follows."""
@@ -89,6 +93,28 @@ def nonzero_on_host(kind: type[TensorT], x: TensorT) -> NDArray[np.int64] | None
         x = apply(kind, elementwise.cast, (x,), (("dtype", BOOL),))
     coordinates: NDArray[np.int64] = x._read(_coordinates)
     return coordinates
+
+
+@intrinsic
+def bounds_on_host(tensors: Sequence[TensorBase]) -> list[tuple[Any, ...]]:
+    """Compute them in one flush, and give for each two numbers that its elements lie between.
+
+    Both are NaN if an element is. They are left out where the host does not have the elements.
+    """
+    if CAPTURES or PLACEMENT.device.pool is not HOST_POOL:
+        return [()] * len(tensors)
+    with LOCK:
+        values = [_covering(x._storage).value for x in tensors]
+        if pending := [value for value in values if value.call is not None]:
+            compute(pending)
+        return [extremes_of(value) if is_on_host(value) else () for value in values]
+
+
+def _covering(storage: Storage) -> Storage:
+    """For a view that repeats or only moves elements, its base."""
+    base: Any = storage.base
+    is_covered = base is not None and base.stored.type.size <= storage.stored.type.size
+    return base if is_covered and NEGATION not in storage.view_ops else storage
 
 
 def _is_tracked(x: TensorBase) -> bool:

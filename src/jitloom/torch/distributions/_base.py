@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
+from jitloom._engine.tensor.host_indexing import bounds_on_host
 from jitloom.torch._compat.absent import unsupported
-from jitloom.torch._tensor.recording import Op, record
+from jitloom.torch._tensor.recording import Op, record, shape_of
 from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.distributions import constraints
@@ -71,28 +73,37 @@ class Distribution:
         if self._validate_args and not holds().all():
             raise ValueError(f"{type(self).__name__} needs {what}.")
 
-    def _require_in(self, name: str, constraint: constraints.Constraint, value: Any) -> None:
-        self._require(f"its {name} within {constraint!r}", lambda: constraint.check(value))
+    def _require_in(self, checks: Sequence[tuple[str, constraints.Constraint, Any]]) -> None:
+        """Most pass by their least and greatest elements, which takes one flush and no op."""
+        ranges = [constraints._range_of(constraint, value) for _, constraint, value in checks]
+        found = iter(bounds_on_host([x[2] for n, x in enumerate(checks) if ranges[n]]))
+        for (name, constraint, value), allowed in zip(checks, ranges, strict=True):
+            bounds = allowed and next(found)
+            if not (allowed and bounds and allowed[0] <= bounds[0] and bounds[1] <= allowed[1]):
+                self._require(f"its {name} within {constraint!r}", partial(constraint.check, value))
 
     def _validate_parameters(self) -> None:
+        checks = []
         for name, constraint in (self._declared("arg_constraints") or {}).items():
             is_given = name in vars(self) or not self._is_lazy(name)
             if is_given and not constraints.is_dependent(constraint):
-                self._require_in(name, constraint, getattr(self, name))
+                checks.append((name, constraint, getattr(self, name)))
+        self._require_in(checks)
 
     def _validate_sample(self, value: Any) -> None:
         if not isinstance(value, Tensor):
             raise ValueError(f"{type(self).__name__} takes a Tensor, not {type(value).__name__}.")
-        shape, own = value.shape, self._extended_shape()
-        is_event = shape[len(shape) - len(self.event_shape) :] == self.event_shape
+        shape, event = shape_of(value), self._event_shape
+        own = *self._batch_shape, *event
+        is_event = shape[len(shape) - len(event) :] == event
         pairs = zip(reversed(shape), reversed(own), strict=False)
-        if not is_event or any(a != b and 1 not in (a, b) for a, b in pairs):
+        if shape != own and (not is_event or any(a != b and 1 not in (a, b) for a, b in pairs)):
             raise ShapeError(
                 f"{type(self).__name__} of batch_shape {list(self.batch_shape)} and event_shape "
                 f"{list(self.event_shape)} cannot take a value of shape {list(shape)}."
             )
         if (support := self._declared("support")) is not None:
-            self._require_in("values", support, value)
+            self._require_in([("values", support, value)])
 
     def _checked(self, value: Any) -> Any:
         if self._validate_args:

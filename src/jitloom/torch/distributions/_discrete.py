@@ -25,7 +25,8 @@ OF_CATEGORIES = {"probs": constraints.simplex, "logits": constraints.real_vector
 def _one_of(who: object, probs: Any, logits: Any) -> Any:
     if (probs is None) == (logits is None):
         raise ValueError(f"{type(who).__name__} takes either probs or logits.")
-    return broadcast_all(logits if probs is None else probs)[0]
+    given = logits if probs is None else probs
+    return given if isinstance(given, Tensor) else broadcast_all(given)[0]
 
 
 class _ByProbsOrLogits(ByFormula):
@@ -220,8 +221,7 @@ class Categorical(_OfCategories):
         return constraints.integer_interval(0, self._num_events - 1)
 
     def log_prob(self, value: Tensor) -> Any:
-        positions, logits = broadcast_all(self._checked(value).long().unsqueeze(-1), self.logits)
-        return logits.gather(-1, positions[..., :1]).squeeze(-1)
+        return record(ops.categorical_log_prob, self._checked(value).long(), self.logits)
 
     def enumerate_support(self, expand: bool = True) -> Any:
         return self._over_batch(torch.arange(self._num_events), expand)

@@ -5,6 +5,7 @@ The classes have PyTorch's private names, which libraries extend and register tr
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -287,6 +288,35 @@ class _Stack(Constraint):
     def check(self, value: Any) -> Any:
         pairs = zip(self.cseq, value.unbind(self.dim), strict=True)
         return torch.stack([each.check(part) for each, part in pairs], self.dim)
+
+
+_WITHOUT_GAPS = (
+    _Real,
+    _GreaterThan,
+    _GreaterThanEq,
+    _Interval,
+    _IntegerInterval,
+    _IntegerGreaterThan,
+)
+
+
+def _range_of(constraint: Any, value: Any) -> tuple[float, float] | None:
+    """Two numbers such that `value` passes if all its elements lie from one to the other."""
+    rank = 0
+    while type(constraint) is _IndependentConstraint:
+        rank, constraint = rank + constraint.reinterpreted_batch_ndims, constraint.base_constraint
+    if type(constraint) not in _WITHOUT_GAPS or not isinstance(value, Tensor) or value._parts:
+        return None
+    is_open, own = type(constraint) is _GreaterThan, value._storage.stored.type
+    low = getattr(constraint, "lower_bound", -math.inf)
+    high = getattr(constraint, "upper_bound", math.inf)
+    if type(low) not in (int, float) or type(high) not in (int, float) or len(own.shape) < rank:
+        return None
+    if constraint.is_discrete and not own.dtype.is_integer:
+        return None
+    if is_open and low != 0:  # another bound may round to an element
+        return None
+    return math.ulp(0) if is_open else low, high
 
 
 dependent, dependent_property = _Dependent(), _DependentProperty
