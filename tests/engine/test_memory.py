@@ -10,7 +10,7 @@ from library_calls import library_calls
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.backends import device_named
-from jitloom._engine.runtime import flush
+from jitloom._engine.runtime import flush, regions
 from jitloom._engine.tensor import flushing
 from jitloom._engine.tensor.tape import ancestry
 
@@ -87,7 +87,8 @@ def test_a_long_chain_and_its_gradient(device):
 
 
 def test_a_long_graph_that_cannot_be_divided_is_flushed_whole(monkeypatch, device):
-    monkeypatch.setattr(flush, "MAX_CALLS", 8)
+    monkeypatch.setattr(regions, "MAX_CALLS", 8)
+    monkeypatch.setattr(flush, "MIN_CALLS", 8)
     x = jt.array(np.arange(20))
     assert jt.concat([x[n] for n in reversed(range(20))]).tolist() == list(range(20))[::-1]
 

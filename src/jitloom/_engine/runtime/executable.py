@@ -198,17 +198,19 @@ class RecordedCall(Protocol):
 class BoundPlan:
     """A plan at exact sizes. It can be inspected anywhere, but needs its device to be loaded."""
 
-    __slots__ = ("_run", "device", "plan", "sizes")
+    __slots__ = ("_run", "device", "is_loaded", "plan", "sizes")
 
     _run: Run
 
     def __init__(self, device: Device, plan: Plan, sizes: list[int]) -> None:
         self.device, self.plan, self.sizes = device, plan, sizes
+        self.is_loaded = False
 
     def load(self) -> None:
         """Compile or load its kernels. A graph without outputs is only there to verify types."""
         has_outputs = bool(self.plan.orders)
         self._run = self.plan.bind(self.sizes) if has_outputs else lambda _, commit: commit([])
+        self.is_loaded = True
 
     def describe(self, calls: Iterable[RecordedCall]) -> PlanRun:
         return PlanRun(self.device, self.plan, self.sizes, [(x.call, x.site) for x in calls])

@@ -1,27 +1,25 @@
 """Flushing: choose which pending values to store and which inputs to donate, and compute them.
 
-A graph that has been flushed before finds its bound plan by two dictionary lookups: its exact key
-gives a `_Topology`, and the external references to its values choose an entry of that.
+A graph that has been flushed before finds its work by dictionary lookups: its wiring gives a
+`_Topology`, and the external references to its values choose an entry of that. It runs as one plan,
+or as a sequence of regions.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from functools import partial
-from itertools import compress, count
+from collections.abc import Collection, Hashable, Sequence
+from itertools import chain, compress, count
 from operator import attrgetter, sub
 from sys import getrefcount
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from jitloom._engine.backends.base import LOCK, CheckFailure, Device, Plan
+from jitloom._engine.backends.base import LOCK, CheckFailure, Device
 from jitloom._engine.backends.memory import Memory
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.errors import JitloomError
-from jitloom._engine.ir.call import Call, erase_shape, restore_shape
-from jitloom._engine.ir.sizes import SizeCache
 from jitloom._engine.runtime.checks import FAILED, PENDING_CHECKS, UNDO_LOG
 from jitloom._engine.runtime.collectives import (
     PENDING_COLLECTIVES,
@@ -29,11 +27,13 @@ from jitloom._engine.runtime.collectives import (
     dequeue_collectives,
     due_collectives,
 )
-from jitloom._engine.runtime.executable import BoundPlan, CallGraph, CallNode, Executable, Use
+from jitloom._engine.runtime.executable import BoundPlan
 from jitloom._engine.runtime.pending import PendingGraph, gather
+from jitloom._engine.runtime.regions import MIN_CALLS, Tiering, clear_sites, partition, token
+from jitloom._engine.runtime.steps import Step, plan_steps, still_reached, whole_subgraph
+from jitloom._engine.runtime.subgraphs import SMALL, Subgraph, call_of, clear_subgraphs
 from jitloom._engine.runtime.value import (
     TUPLE,
-    TupleItem,
     Value,
     is_held,
     is_virtual,
@@ -42,15 +42,13 @@ from jitloom._engine.runtime.value import (
     worth_storing,
 )
 
-MAX_CALLS = 16384
-"""A longer graph is flushed in chunks, which keeps planning linear and lets the chunks repeat."""
-
-_STATUS = attrgetter("status")
+_STATUS, _ORDER = attrgetter("status"), attrgetter("order")
 _REFS_IN_TWO_LISTS = max(map(getrefcount, [object()])) + 1
 
 
 class _State:
     is_flushing = False
+    flushes_begun = 0
 
 
 _STATE = _State()
@@ -81,27 +79,30 @@ def _flush_locked(roots: Sequence[Value], is_asked: bool) -> None:
             _STATE.is_flushing = was_flushing
 
 
-def _flush(roots: Sequence[Value], is_asked: bool, may_split: bool = True) -> None:
+def _flush(roots: Sequence[Value], is_asked: bool) -> None:
     roots = [root for root in roots if root.call is not None]
     if not roots:
         return None
-    collectives = due_collectives(reachable(roots)) if PENDING_COLLECTIVES else ()
-    for each in collectives:
+    _STATE.flushes_begun += 1
+    due = due_collectives(reachable(roots)) if PENDING_COLLECTIVES else ()
+    for each in due:
         roots += each.outputs
     pending = gather(roots)
-    if len(pending.calls) > MAX_CALLS and may_split:
-        _flush_in_chunks(pending.calls, is_asked)
-        del pending
-        return _flush(roots, is_asked, may_split=False)
-    topology = _TOPOLOGIES.get(pending.key) or _TOPOLOGIES.put(pending.key, _Topology(pending))
+    key = pending.wiring, *map(_ORDER, pending.leaves)
+    topologies = _TOPOLOGIES[len(pending.calls) > SMALL]
+    topology = topologies.get(key) or topologies.put(key, _Topology(pending))
     if topology.tied and (siblings := _held_siblings(pending, topology)):
         del pending
-        return _flush(roots + siblings, is_asked, may_split=may_split)
+        return _flush(roots + siblings, is_asked)
     passed: Sequence[Value] = ()
     try:
-        if PENDING_CHECKS:
-            UNDO_LOG.before_flush(pending.calls, pending.leaves)
-        _run(pending, topology, roots, collectives)
+        if topology.tiering is None or topology.tiering.is_whole():
+            if PENDING_CHECKS:
+                UNDO_LOG.before_flush(pending.calls, pending.leaves)
+            _run_whole(pending, topology, roots, due)
+        elif not _run_regions(pending, topology, roots, due):
+            del pending
+            return _flush(roots, is_asked)
         passed = pending.calls
     except CheckFailure as failure:
         raise UNDO_LOG.failed(pending.calls, failure, is_asked=is_asked) from None
@@ -111,18 +112,65 @@ def _flush(roots: Sequence[Value], is_asked: bool, may_split: bool = True) -> No
     return None
 
 
-def _run(
+def _run_whole(
     pending: PendingGraph, topology: _Topology, roots: list[Value], due: Sequence[PendingCollective]
 ) -> None:
     calls = pending.calls
     device = calls[-1].device
     wanted, shared = _external_uses(pending, topology, roots)
     key = device, SETTINGS.plan_key, wanted, shared, len(topology.recomputed)
-    if (entry := topology.entries.get(key)) is None:
-        entry = topology.plan(pending, device, wanted, shared)
-        entry.bound.load()
-        topology.entries.put(key, entry)
-    bound, outputs, dropped = entry
+    if (entry := topology.wholes.get(key)) is None:
+        entry = topology.wholes.put(key, topology.whole(pending, device, wanted, shared))
+    subgraph, outputs, dropped = entry
+    _launch(subgraph.bound(pending), calls, pending.leaves, outputs, due)
+    for n, status in dropped:
+        calls[n].status = status
+
+
+def _run_regions(
+    pending: PendingGraph, topology: _Topology, roots: list[Value], due: Sequence[PendingCollective]
+) -> bool:
+    """Gives False if a signal's handler has computed meanwhile, which outdates the steps.
+
+    Each region commits its results, so a failure or Ctrl-C leaves a shorter pending graph. For the
+    same reason the undo log keeps its old values throughout.
+    """
+    assert topology.tiering is not None
+    values, recomputed = pending.calls, topology.tiering.site.recomputed
+    device, last, begun = values[-1].device, values[-1], _STATE.flushes_begun
+    wanted, shared = _external_uses(pending, topology, roots)
+    key = device, SETTINGS.plan_key, wanted, shared, len(recomputed), *map(call_of, values)
+    if (entry := topology.sequences.get(key)) is None:
+        entry = _sequence(pending, device, wanted, shared, recomputed)
+        topology.sequences.put(key, entry)
+    steps, dropped = entry
+    values += reversed(pending.leaves)
+    value_at = values.__getitem__
+    for bound, calls, inputs, outputs, released, collectives in steps:
+        own, due = due[:collectives], due[collectives:]
+        try:
+            _launch(bound, [*map(value_at, calls)], [*map(value_at, inputs)], outputs, own)
+        except CheckFailure as failure:
+            failure.origin = calls[failure.origin]
+            raise
+        for n in released:
+            values[n] = last
+        SIGNALS.interrupt(tuple)
+        if _STATE.flushes_begun != begun:
+            return False
+    for n, status in dropped:
+        values[n].status = status
+    return True
+
+
+def _launch(
+    bound: BoundPlan,
+    calls: list[Value],
+    leaves: list[Value],
+    outputs: Sequence[int],
+    due: Sequence[PendingCollective],
+) -> None:
+    device = bound.device
 
     def commit(results: list[Memory]) -> None:
         orders = bound.plan.orders
@@ -132,11 +180,10 @@ def _run(
                 value.memory, value.order = results[position], orders[position]
                 value.device, value.call, value.args = device, None, ()
 
-    inputs = [x.memory if x.device is device else move(x, device) for x in pending.leaves]
-    expected = dequeue_collectives(due, device) if due else ()
-    bound.launch(inputs, commit, calls, expected)
-    for n, status in dropped:
-        calls[n].status = status
+    if not bound.is_loaded:
+        bound.load()
+    inputs = [x.memory if x.device is device else move(x, device) for x in leaves]
+    bound.launch(inputs, commit, calls, dequeue_collectives(due, device) if due else ())
 
 
 def retained_bytes(roots: Sequence[Value]) -> int:
@@ -158,10 +205,10 @@ def preview(roots: Sequence[Value], device: Device | None) -> tuple[BoundPlan, l
         if not roots:
             return None
         pending = gather(roots)
-        topology = _Topology(pending)
+        topology = _Topology(pending, is_run=False)
         wanted, shared = _external_uses(pending, topology, roots)
         device = device or pending.calls[-1].device
-        return topology.plan(pending, device, wanted, shared).bound, pending.calls
+        return topology.whole(pending, device, wanted, shared).subgraph.plan(pending), pending.calls
 
 
 def _held_siblings(pending: PendingGraph, topology: _Topology) -> list[Value]:
@@ -189,6 +236,8 @@ def _external_uses(
     asked, calls = set(roots), len(pending.calls)
     # A flush that repeats earlier work keeps all that is reached, or the next might repeat more.
     recomputes = any(map(_STATUS, pending.calls))
+    if recomputes:
+        _note_recomputation(pending.calls)
     wanted: set[Value] = set()
     for n in external:
         if n >= calls:
@@ -202,96 +251,66 @@ def _external_uses(
     return tuple(stored), external
 
 
-def _flush_in_chunks(calls: list[Value], is_asked: bool) -> None:
-    step = MAX_CALLS // 4
-    last_reader = {arg: n for n, value in enumerate(calls) for arg in value.args}
-    for end in range(step, len(calls), step):
-        needed = [value for value in calls[end - step : end] if last_reader.pop(value, 0) >= end]
-        calls[end - step : end] = [calls[-1]] * step  # let go of what has been computed
-        stored = [value for value in needed if value.type is not TUPLE and not is_virtual(value)]
-        _flush(stored, is_asked, may_split=False)
+Dropped: TypeAlias = list[tuple[int, tuple[set[Any], Hashable]]]
+"""Each call that is computed but stays pending and reachable, and the status that it gets."""
 
 
-class _Entry(NamedTuple):
-    bound: BoundPlan
-    outputs: list[int]
-    """The slots of the calls that it stores."""
-    dropped: list[tuple[int, tuple[set[int], int]]]
-    """Each call that is computed but stays pending and reachable, and the status that it gets."""
+class _Whole(NamedTuple):
+    subgraph: Subgraph
+    outputs: Sequence[int]
+    dropped: Dropped
 
 
 class _Topology:
-    """All that follows from a `PendingGraph.key` alone. It refers to no value."""
+    """All that follows from a graph's wiring and its leaves' layouts. It refers to no value."""
 
-    def __init__(self, pending: PendingGraph) -> None:
-        calls, leaves, _ = pending
-        slot_of = {value: n for n, value in enumerate(calls)}
-        slot_of |= {leaf: ~n for n, leaf in enumerate(leaves)}
-        self.args = tuple([tuple([slot_of[arg] for arg in value.args]) for value in calls])
-        self.use_counts = [0] * len(slot_of)
+    def __init__(self, pending: PendingGraph, *, is_run: bool = True) -> None:
+        calls, leaves, wiring = pending
+        slots = chain(range(len(calls)), range(-len(leaves), 0))
+        self.use_counts = list(map(Counter(wiring).__getitem__, slots))
         """By slot, how many of the calls refer to the value."""
-        for slots in self.args:
-            for slot in slots:
-                self.use_counts[slot] += 1
         self.tied = [n for n, x in enumerate(calls) if x.type is TUPLE and hasattr(x, "outputs")]
         """The calls whose outputs are best computed together."""
-        self.calls: list[Any] = [value.call for value in calls]
-        self.inputs = tuple([erase_shape(leaf.type) for leaf in leaves])
-        self.orders = tuple([leaf.order for leaf in leaves])
-        self.sizes = [extent for leaf in leaves for extent in leaf.type.shape]
-        self.sizes += [n for call in self.calls if isinstance(call, Call) for n in call.sizes]
-        ops = tuple([getattr(call, "structure", call) for call in self.calls])
-        self.structure: Hashable = ops, self.args, self.inputs, self.orders
-        """The key without its `sizes`."""
-        known = _RECOMPUTED.get(self.structure)
-        self.recomputed = _RECOMPUTED.put(self.structure, set()) if known is None else known
+        self.recomputed: set[int] = set()
         """The calls that a later flush had to compute again, and so are now stored."""
-        self.entries: BoundedCache[Any, _Entry] = BoundedCache(16)
+        self.tiering = Tiering(pending) if is_run and len(calls) >= MIN_CALLS else None
+        self.wholes: BoundedCache[Any, _Whole] = BoundedCache(16)
+        self.sequences: BoundedCache[Any, tuple[list[Step], Dropped]] = BoundedCache(4)
 
-    def plan(
+    def whole(
         self, pending: PendingGraph, device: Device, wanted: Sequence[int], shared: Sequence[int]
-    ) -> _Entry:
+    ) -> _Whole:
         """`wanted` and `shared` are what `_external_uses` gives."""
-        _note_recomputation(pending.calls)
-        live = {n if n < len(self.calls) else n - len(self.use_counts) for n in shared}
-        stored = {*wanted, *(self.recomputed & live)}
-        for n in reversed(range(len(self.args))):
-            if n in live and n not in stored:
-                live.update(self.args[n])
-        donated = [n for n, x in enumerate(pending.leaves) if ~n not in live and not x.type.weak]
-        outputs = sorted(stored)
-        graph_at, structure = partial(self._call_graph, outputs), (self.structure, *outputs)
-        executable = Executable(graph_at, device, _PLANS, structure)
-        bound = executable.plan(self.sizes, self.orders, tuple(donated))
-        left = [n for n in live - stored if n >= 0 and pending.calls[n].type is not TUPLE]
-        dropped = [(n, (self.recomputed, n)) for n in left if not is_virtual(pending.calls[n])]
-        return _Entry(bound, outputs, dropped)
-
-    def _call_graph(self, outputs: list[int], vector: list[int]) -> CallGraph:
-        sizes, nodes = iter(vector), {}
-        inputs: list[Any] = [restore_shape(each, sizes) for each in self.inputs]
-        uses = {~n: Use(~n) for n in range(len(inputs))}
-        is_exact = all(type(size) is int for size in vector)  # so each call's own sizes serve
-        for slot, (call, args) in enumerate(zip(self.calls, self.args, strict=True)):
-            if type(call) is TupleItem:
-                uses[slot] = Use(args[0], call.position)
-                continue
-            attributes, operands = call.attributes, list(call.operands)
-            if call.sizes and not is_exact:
-                attributes = call.op.with_sizes(call.structure.attributes, sizes)
-                for position, is_read in enumerate(call.uses):
-                    if not is_read:
-                        operands[position] = restore_shape(erase_shape(operands[position]), sizes)
-            for n, position in enumerate(call.used):
-                operands[position] = uses[args[n]]
-            uses[slot] = tuple.__new__(Use, (slot, 0, False))  # quicker than their constructors
-            nodes[slot] = tuple.__new__(CallNode, (call.op, attributes, operands, ()))
-        return CallGraph(inputs, nodes, [uses[slot] for slot in outputs])
+        values = pending.calls + pending.leaves[::-1]
+        outputs = tuple(sorted({*wanted, *self.recomputed.intersection(shared)}))
+        stored = {values[n] for n in outputs}
+        live = still_reached(pending.calls, [values[n] for n in shared], stored)
+        dropped: Dropped = [(n, (self.recomputed, n)) for n in _left(pending.calls, live - stored)]
+        return _Whole(whole_subgraph(pending, outputs, live, device), outputs, dropped)
 
 
-_TOPOLOGIES: BoundedCache[tuple[Any, ...], _Topology] = BoundedCache(128)
-_PLANS: SizeCache[Plan] = SizeCache(capacity=512)
-_RECOMPUTED: BoundedCache[Hashable, set[int]] = BoundedCache(512)
+def _sequence(
+    pending: PendingGraph,
+    device: Device,
+    wanted: Sequence[int],
+    shared: Sequence[int],
+    recomputed: set[Hashable],
+) -> tuple[list[Step], Dropped]:
+    calls, values = pending.calls, pending.calls + pending.leaves[::-1]
+    external = [values[n] for n in shared]
+    stored = {values[n] for n in wanted}
+    if recomputed:
+        stored.update(x for x in external if x.call is not None and token(x) in recomputed)
+    steps, left = plan_steps(pending, partition(calls, stored), stored, external, device)
+    return steps, [(n, (recomputed, token(calls[n]))) for n in _left(calls, left)]
+
+
+def _left(calls: list[Value], unstored: Collection[Value]) -> list[int]:
+    slots = compress(count(), map(unstored.__contains__, calls))
+    return [n for n in slots if calls[n].type is not TUPLE and not is_virtual(calls[n])]
+
+
+_TOPOLOGIES: Sequence[BoundedCache[Any, _Topology]] = BoundedCache(1024), BoundedCache(128)
 
 
 def _note_recomputation(calls: Sequence[Value]) -> None:
@@ -299,10 +318,12 @@ def _note_recomputation(calls: Sequence[Value]) -> None:
     for value in calls:
         for arg in value.args if value.status is None else ():
             if arg.call is not None and isinstance(arg.status, tuple):
-                recomputed, slot = arg.status
-                recomputed.add(slot)
+                recomputed, key = arg.status
+                recomputed.add(key)
 
 
 def clear_plans() -> None:
-    for cache in (_TOPOLOGIES, _PLANS, _RECOMPUTED):
+    for cache in _TOPOLOGIES:
         cache.clear()
+    clear_subgraphs()
+    clear_sites()

@@ -13,6 +13,7 @@ from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.purity import intrinsic
+from jitloom._engine.runtime.batched import TRANSFORMS, innermost, unbatched
 from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.runtime.checks import PENDING_CHECKS, PendingCheck, check_on_host
 from jitloom._engine.runtime.collectives import enqueue_collective
@@ -38,6 +39,8 @@ def _meta_outputs(call: Call, operands: Sequence[Any], site: Site | None) -> lis
 @intrinsic
 def record(call: Call, operands: Sequence[Any], device: Device, site: Site | None) -> list[Any]:
     """The outputs of `call` on `operands`: a value each, or None where the call gives none."""
+    if TRANSFORMS and (level := innermost(operands)):
+        return level.record(call, operands, device, site)  # type: ignore[no-any-return]
     if call.forwarded is not None:
         return [None if position is None else operands[position] for position in call.forwarded]
     if META.is_in_use and any(value and value.device is META for value in operands):
@@ -68,6 +71,8 @@ def record(call: Call, operands: Sequence[Any], device: Device, site: Site | Non
 def tie_outputs(outputs: Sequence[Value | None]) -> None:
     """Have a flush that computes one of a call's `outputs` compute those that are held too."""
     present = [output for output in outputs if output is not None]
+    if TRANSFORMS:
+        present = [*map(unbatched, present)]
     if present[0].device is not META:
         present[0].args[0].outputs = list(map(ref, present))
 
@@ -78,22 +83,25 @@ class PendingGraph(NamedTuple):
     calls: list[Value]
     """In the order of recording."""
     leaves: list[Value]
-    key: tuple[Any, ...]
-    """Equal only for the same calls, connected alike, on leaves of the same types and layouts."""
+    wiring: tuple[Any, ...]
+    """Each call's structure, followed by the slots of its arguments."""
 
 
 def gather(roots: Iterable[Value]) -> PendingGraph:
-    calls = reachable(roots)
+    return wire(reachable(roots))
+
+
+def wire(calls: list[Value]) -> PendingGraph:
+    """Whatever `calls` read and do not compute is a leaf."""
     slots = dict(zip(calls, count()))
     leaves: list[Value] = []
-    key: list[Any] = []
+    wiring: list[Any] = []
     for value in calls:
-        key.append(value.call)
+        wiring.append(value.call.structure)  # type: ignore[union-attr]
         for arg in value.args:
             slot = slots.get(arg)
             if slot is None:
                 slot = slots[arg] = ~len(leaves)
                 leaves.append(arg)
-                key += arg.type, arg.order
-            key.append(slot)
-    return tuple.__new__(PendingGraph, (calls, leaves, tuple(key)))  # quicker than its constructor
+            wiring.append(slot)
+    return tuple.__new__(PendingGraph, (calls, leaves, tuple(wiring)))  # quicker than calling it

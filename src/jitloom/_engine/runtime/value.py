@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from itertools import count
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +38,9 @@ class TupleItem:
     position: int
     structure: TupleItem = field(init=False, repr=False)
     """Itself, since it has no sizes to erase."""
+    sizes: ClassVar[Sequence[int]] = ()
+    checks: ClassVar[Sequence[Any]] = ()
+    start: ClassVar[None] = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "structure", self)

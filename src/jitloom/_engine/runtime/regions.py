@@ -1,0 +1,209 @@
+"""Regions: cut a pending graph into pieces that recur, such as the rounds of a Python loop.
+
+Each kind of piece is planned once, so planning does not grow with the trip count, and a new trip
+count or pattern of branches plans nothing. Cuts follow from the calls alone, and the choice between
+regions and one whole plan from counts of repeats, so every run of a program gives the same bits.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from itertools import chain, count, groupby, pairwise
+from typing import Any, TypeAlias
+
+from jitloom._engine.bounded import BoundedCache
+from jitloom._engine.runtime.call_sites import Site
+from jitloom._engine.runtime.pending import PendingGraph
+from jitloom._engine.runtime.value import (
+    EXPANSION,
+    MAX_VIRTUAL_DEPTH,
+    TupleItem,
+    Value,
+    is_held,
+)
+
+MIN_LOOP = 12
+"""The calls that a repetition must span to be worth cutting."""
+MAX_ROUND = 160
+"""A round that recurs is not cut further unless it is longer."""
+SHORT_ROUND, UNROLL = 4, 8
+"""Rounds of so few calls go so many to a region."""
+
+Tokens: TypeAlias = tuple[int, ...]
+
+
+def token(value: Value) -> Hashable:
+    """Equal for the calls that one place in the program makes in different rounds."""
+    call: Any = value.call
+    return call.structure, value.site and value.site[1]
+
+
+def partition(calls: Sequence[Value], stored: Collection[Value]) -> list[list[Value]]:
+    """Regions in execution order. Each reads only leaves and what earlier ones compute."""
+    anchors, items, sunk = _classify(calls, stored)
+    numbers: dict[Hashable, int] = {}
+    tokens = tuple([numbers.setdefault(token(each), len(numbers)) for each in anchors])
+    position = dict(zip(calls, count()))
+    regions, start = [], 0
+    for piece in _pieces(tokens):
+        members = anchors[start : (start := start + len(piece))]
+        members += [item for each in members if each in items for item in items[each]]
+        included = set()
+        for value in members:
+            for arg in value.args:
+                if arg in sunk and arg not in included:
+                    included.add(arg)
+                    members.append(arg)
+        members.sort(key=position.__getitem__)
+        regions.append(members)
+    return regions
+
+
+def _classify(
+    calls: Sequence[Value], stored: Collection[Value]
+) -> tuple[list[Value], dict[Value, list[Value]], set[Value]]:
+    """The calls that stay in their place, the outputs of those that have several, and the calls
+    that are sunk: computed in each region that reads them, since they are too large to store."""
+    sunk: dict[Value, tuple[int, int]] = {}  # the largest array behind it, and how far behind
+    items: dict[Value, list[Value]] = {}
+    placed, sparse = [], set()
+    for value in calls:
+        call: Any = value.call
+        if type(call) is TupleItem:
+            if (whole := value.args[0]) not in sunk:
+                items.setdefault(whole, []).append(value)
+            elif value in stored:
+                placed.append(value)
+            else:
+                sunk[value] = sunk[whole]
+            continue
+        footprint = depth = 0
+        for arg in value.args:
+            size, behind = sunk.get(arg) or (arg.type.size, 0)
+            if size > footprint:  # type: ignore[operator]
+                footprint = size  # type: ignore[assignment]
+            if behind > depth:
+                depth = behind
+        expands = footprint > 1 and footprint * EXPANSION < value.type.size  # type: ignore[operator]
+        if (expands or call.kind == "view") and value not in stored:
+            if call.kind == "other" and not call.is_scatter:
+                sparse.add(value)
+            elif depth < MAX_VIRTUAL_DEPTH:
+                sunk[value] = footprint, depth + 1
+                continue
+        placed.append(value)
+    moved = _summands(calls, sparse, sunk) if sparse else set()
+    return [each for each in placed if each not in moved], items, moved.union(sunk)
+
+
+def _summands(calls: Sequence[Value], sparse: set[Value], sunk: Collection[Value]) -> set[Value]:
+    """Those that are only added to something, as a slice's gradient is, which is done in place."""
+    uses = [(arg, reader) for reader in calls for arg in reader.args if arg in sparse]
+    readers = Counter([arg for arg, _ in uses])
+    return {
+        arg
+        for arg, reader in uses
+        if readers[arg] == 1 and reader not in sunk and reader.call.kind == "pointwise"  # type: ignore[union-attr]
+    }
+
+
+def _pieces(tokens: Tokens) -> Iterator[Tokens]:
+    """Cut before each loop header, and look for other loops in the pieces that are unlike."""
+    waiting = [(tokens, False)]
+    while waiting:
+        piece, is_final = waiting.pop()
+        if is_final or (header := _loop_header(piece)) is None:
+            yield piece
+            continue
+        cuts = sorted({0, len(piece), *[n for n, each in enumerate(piece) if each == header]})
+        rounds = [piece[start:end] for start, end in pairwise(cuts)]
+        seen = Counter(rounds)
+        found: list[tuple[Tokens, bool]] = []
+        for each, run in groupby(rounds):
+            length, is_final = len(list(run)), seen[each] > 1 and len(each) <= MAX_ROUND
+            unrolled = length // UNROLL if len(each) <= SHORT_ROUND else 0
+            found += [(each * UNROLL, True)] * unrolled
+            found += [(each, is_final)] * (length - unrolled * UNROLL)
+        waiting += reversed(found)
+
+
+def _loop_header(tokens: Tokens) -> int | None:
+    """The first call of the trip count that accounts for the most calls."""
+    if len(tokens) <= MIN_LOOP:
+        return None
+    last = dict(zip(tokens, count()))
+    first = dict(zip(reversed(tokens), reversed(range(len(tokens))), strict=True))
+    least = 2 if len(tokens) > MAX_ROUND else 3
+    by_trips: dict[int, list[int]] = {}
+    for each, trips in Counter(tokens).items():
+        if trips >= least and last[each] - first[each] >= MIN_LOOP:
+            by_trips.setdefault(trips, []).append(each)
+    if not by_trips:
+        return None
+    return by_trips[max(by_trips, key=lambda trips: trips * len(by_trips[trips]))][0]
+
+
+MIN_CALLS = 24
+"""A smaller graph is always planned whole."""
+QUICK_CALLS, SLOW_CALLS, MAX_CALLS = 256, 1024, 16384
+"""A loop is planned whole at once, after a few repeats, or after `LONG_RUN`; or else never."""
+LONG_RUN = 200
+FREE_CHANGES = 2
+"""A training loop's first step differs from the others, so two graphs show no change yet."""
+STEADY_STREAK = 8
+CALLS_PER_ARRAY = 24
+"""With fewer for each array that the program holds, repeats are a model's layers and no loop."""
+
+
+class FlushSite:
+    """What the flushes at one place in the program have been like."""
+
+    def __init__(self) -> None:
+        self.changes = 0
+        """How many new graphs there have been since it was last steady."""
+        self.latest: object = None
+        self.streak = 0
+        self.recomputed: set[Hashable] = set()
+        """The tokens of the values that a later flush had to compute again."""
+
+
+_SITES: BoundedCache[Site | None, FlushSite] = BoundedCache(1024)
+clear_sites = _SITES.clear
+
+
+class Tiering:
+    """Decides at each flush of one graph whether it runs as regions, or has earned a whole plan."""
+
+    def __init__(self, pending: PendingGraph) -> None:
+        calls, place = pending.calls, pending.calls[-1].site
+        self.site = site = _SITES.get(place) or _SITES.put(place, FlushSite())
+        site.changes += 1
+        held = sum(map(is_held, pending.leaves))
+        is_loop = len(calls) > max(QUICK_CALLS, CALLS_PER_ARRAY * held)
+        self._runs, self._identity = 0, object()
+        self._is_quick = len(calls) <= (SLOW_CALLS if is_loop else MAX_CALLS)
+        self._is_possible = len(calls) <= MAX_CALLS
+        self._is_whole = (
+            site.changes <= FREE_CHANGES
+            and self._is_possible
+            and not (is_loop and _is_repetitive(calls))
+        )
+
+    def is_whole(self) -> bool:
+        """Counts a run."""
+        site = self.site
+        site.streak = site.streak + 1 if site.latest is self._identity else 1
+        site.latest = self._identity
+        if site.streak >= STEADY_STREAK:
+            site.changes = 0
+        if not self._is_whole:
+            self._runs += 1
+            is_steady = self._is_quick and site.streak >= 2 * site.changes
+            self._is_whole = is_steady or (self._is_possible and self._runs >= LONG_RUN)
+        return self._is_whole
+
+
+def _is_repetitive(calls: Sequence[Value]) -> bool:
+    distinct = {tuple(map(token, region)) for region in partition(calls, ())}
+    return 2 * len(list(chain(*distinct))) <= len(calls)
