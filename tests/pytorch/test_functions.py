@@ -206,6 +206,7 @@ COMPLEX = rows("""
     z.logsumexp(1), (z + 200).logsumexp((0, 1), True), (z + 3j * x).flatten().logcumsumexp(0)
     z.var(), z.std(1, correction=0), *torch.var_mean(z, 0), *torch.std_mean(z), z.renorm(2, 0, 2.5), z.sum_to_size(4)
     z.addcmul(z, q, value=2j), z.addcdiv(x, q), z.lerp(z * 1j, 0.7), z.lerp(q, z), torch.rsub(z, 1j, alpha=2)
+    z.addcmul(h.detach(), x.detach(), value=3.14), torch.tensor([1j]).isclose(torch.tensor([np.inf + 0j]))
     z.kron(q), torch.tensordot(z, b=z, dims=([1], [1])), z.cross(z * z, 0), torch.trapezoid(z, q), torch.einsum(z, [0, 1], q, [1])
     z.index_add(0, k, z.detach(), alpha=1j), z.index_copy(1, k[:2], z[:, 2:]), z.index_fill(0, k, 2j), z.index_put([k], q, True)
     z.scatter_add(0, i, z), z.scatter(0, i, 1j), z.put(k, q[:3], True), z.masked_scatter(m, z), z.take_along_dim(i, 0)
@@ -288,10 +289,11 @@ def test_type_of_error(row):
 @pytest.mark.parametrize(
     "name", ["sqrt", "log1p", "asin", "acos", "atan", "asinh", "acosh", "atanh"]
 )
-def test_the_sign_of_a_zero_chooses_the_side_of_a_branch_cut(name, on_reference):
+def test_complex_functions_on_their_branch_cuts_and_at_infinity(name, on_reference):
     points = [complex(a, zero) for a in (-3, -0.5, 0.5, 3) for zero in (0.0, -0.0)]
+    points += [complex(a, b) for a in (np.inf, -np.inf) for b in (-2, 0, np.inf)]
     points += [complex(each.imag, each.real) for each in points]
-    agree(lambda torch: getattr(torch, name)(torch.tensor(points)))
+    agree(lambda torch: torch.view_as_real(getattr(torch, name)(torch.tensor(points))))
 
 
 def test_autocast_leaves_complex_products_alone(on_reference):

@@ -6,7 +6,9 @@ On a branch cut, the sign of a zero chooses the side, as in C.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
+from functools import reduce
 
 from jitloom._engine.ir import elementwise as ops
 from jitloom._engine.ir.composite import Composite, composite
@@ -58,9 +60,13 @@ def choose(condition: Node, first: Parts, second: Parts) -> Parts:
     return ops.where(condition, first[0], second[0]), ops.where(condition, first[1], second[1])
 
 
+def _is_infinite(*parts: Node) -> Node:
+    return reduce(operator.or_, [abs(x).eq(math.inf) for x in parts])
+
+
 def _times(size: Node, factor: Node) -> Node:
     """A zero `factor` wins over a `size` that has overflowed."""
-    return ops.where(factor.eq(0) & abs(size).eq(math.inf), ops.sign(size), size) * factor
+    return ops.where(factor.eq(0) & _is_infinite(size), ops.sign(size), size) * factor
 
 
 @composite
@@ -88,6 +94,7 @@ def polar(radius: Node, angle: Node) -> Parts:
 
 @composite
 def exp(a: Node, b: Node) -> Parts:
+    b = ops.where(a.eq(-math.inf), 0, b)  # whatever the angle, even NaN
     return ops.EXP(a) * ops.COS(b), _times(ops.EXP(a), ops.SIN(b))
 
 
@@ -129,7 +136,7 @@ def log1p(a: Node, b: Node) -> Parts:
 def logaddexp(a: Node, b: Node, c: Node, d: Node) -> Parts:
     """The imaginary part is within a quarter turn of that of the operand with the greater real."""
     (a, b), (c, d) = choose(a < c, (c, d), (a, b)), choose(a < c, (a, b), (c, d))
-    gap = ops.where(abs(a).eq(math.inf) & c.eq(c), -math.inf, c - a)
+    gap = ops.where(_is_infinite(a) & c.eq(c), -math.inf, c - a)
     real, imag = log1p(*exp(gap, d - b))
     return a + real, b + imag
 
@@ -164,6 +171,7 @@ def _tanh_derivative(a: Node, b: Node) -> Parts:
 @_holomorphic(_tanh_derivative)
 def tanh(a: Node, b: Node) -> Parts:
     """Divided through by cosh(a)², so that nothing overflows."""
+    b = ops.where(_is_infinite(a), 0, b)
     along, shrink = ops.TANH(a), 1 / ops.COSH(a)
     across = ops.COS(b) * shrink
     divisor = along * along + across * across
@@ -198,7 +206,7 @@ def sqrt(a: Node, b: Node) -> Parts:
     """The larger part has no cancellation, and the smaller follows from it."""
     # `abs` would give no gradient on the axes, where the root is smooth.
     larger = ops.SQRT((hypot(a, b) + ops.where(a >= 0, a, -a)) / 2)
-    smaller = b / ops.where(larger.eq(0), 1, 2 * larger)
+    smaller = b / ops.where(larger.eq(0) | _is_infinite(b), 1, 2 * larger)
     side = ops.where((b < 0) | (1 / b < 0), -1.0, 1.0)  # -0.0 lies below the cut
     return ops.where(a >= 0, larger, smaller * side), ops.where(a >= 0, smaller, larger * side)
 
@@ -218,7 +226,10 @@ def _asin_derivative(a: Node, b: Node) -> Parts:
 @_holomorphic(_asin_derivative)
 def asin(a: Node, b: Node) -> Parts:
     (p, q), (r, s) = sqrt(1 - a, -b), sqrt(1 + a, b)
-    return ops.ATAN2(a, p * r - q * s), ops.ASINH(p * s - q * r)
+    limit = ops.ATAN2(a, abs(b)), copysign(math.inf, b)
+    return choose(
+        _is_infinite(a, b), limit, (ops.ATAN2(a, p * r - q * s), ops.ASINH(p * s - q * r))
+    )
 
 
 def _acos_derivative(a: Node, b: Node) -> Parts:
@@ -229,13 +240,14 @@ def _acos_derivative(a: Node, b: Node) -> Parts:
 @_holomorphic(_acos_derivative)
 def acos(a: Node, b: Node) -> Parts:
     (p, q), (r, s) = sqrt(1 - a, -b), sqrt(1 + a, b)
-    return 2 * ops.ATAN2(p, r), ops.ASINH(q * r - p * s)
+    limit = ops.ATAN2(abs(b), a), -copysign(math.inf, b)
+    return choose(_is_infinite(a, b), limit, (2 * ops.ATAN2(p, r), ops.ASINH(q * r - p * s)))
 
 
 @_holomorphic(lambda a, b: multiply(*rsqrt(a - 1, b), *rsqrt(a + 1, b)))
 def acosh(a: Node, b: Node) -> Parts:
-    (p, q), (r, s) = sqrt(a - 1, b), sqrt(a + 1, b)
-    return ops.ASINH(p * r + q * s), 2 * ops.ATAN2(q, r)
+    real, imag = acos(a, b)
+    return abs(imag), copysign(real, b)
 
 
 @_holomorphic(lambda a, b: _reciprocal(*multiply(1 - a, -b, 1 + a, b)))
@@ -244,7 +256,10 @@ def atanh(a: Node, b: Node) -> Parts:
     size = abs(a)
     near, far = hypot(1 - size, b), hypot(1 + size, b)
     real = ops.where(near < 0.5, ops.LOG(far / near) / 2, ops.LOG1P(size / near * 4 / near) / 4)
-    return copysign(real, a), ops.ATAN2(b, ((1 - a) * (1 + a) - b * b) / 2) / 2
+    imag = ops.ATAN2(b, ((1 - a) * (1 + a) - b * b) / 2) / 2
+    is_infinite = _is_infinite(a, b)
+    imag = ops.where(is_infinite & b.eq(b), copysign(math.pi / 2, b), imag)
+    return copysign(ops.where(is_infinite, 0, real), a), imag
 
 
 asinh, atan = _rotated("asinh", asin), _rotated("atan", atanh)

@@ -23,7 +23,7 @@ from jitloom._engine.ops.reductions import safe_sqrt
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops import creation, pointwise
 from jitloom.torch._ops.registry import COMPLEX_RULES, FUNCTIONS, F
-from jitloom.torch._tensor.dtypes import as_dtype
+from jitloom.torch._tensor.dtypes import as_dtype, common_dtype
 from jitloom.torch._tensor.recording import (
     Dims,
     axes_in,
@@ -181,8 +181,20 @@ for _name in ("kron", "tensordot", "cross", "trapezoid", "cumulative_trapezoid")
 _rule("mul")(_DRIVER.binary(complex_numbers.multiply))
 _rule("div", "true_divide")(_DRIVER.binary(complex_numbers.divide))
 _rule("matmul")(_DRIVER.binary(planar.matrix_product))
-_rule("addcmul")(lambda input, tensor1, tensor2, *, value=1: input + tensor1 * value * tensor2)
-_rule("addcdiv")(lambda input, tensor1, tensor2, *, value=1: input + tensor1 * value / tensor2)
+
+
+def _adding(combine: Callable[[Any, Any], Any]) -> Callable[..., Tensor]:
+    def rule(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Any:
+        operands = input, tensor1, tensor2
+        tiers = ([x.dtype for x in operands if bool(x.ndim) == has_axes] for has_axes in (1, 0))
+        widened = tensor1.to(common_dtype(*tiers))  # so that scaling it rounds no sooner
+        return input + combine(widened * value, tensor2)
+
+    return rule
+
+
+_rule("addcmul")(_adding(operator.mul))
+_rule("addcdiv")(_adding(operator.truediv))
 
 
 @_rule("einsum")
@@ -312,7 +324,8 @@ def _eq(input: Any, other: Any) -> Tensor:
 def _isclose(
     input: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Any:
-    close = input.eq(other) | (abs(input - other) <= abs(other) * rtol + atol)
+    gap = abs(input - other)
+    close = input.eq(other) | (gap.isfinite() & (gap <= abs(other) * rtol + atol))
     return close | (input.isnan() & other.isnan()) if equal_nan else close
 
 
