@@ -25,7 +25,6 @@ INLINE void pack_rhs(const index_t *args, index_t begin, index_t end, void *scra
 }
 
 /* Copies a block of the lhs to packed_lhs[strip][k][row], each row padded to a whole vector of 8. */
-#define PACKED_M 8
 static void pack_lhs(const real *lhs, const index_t *row_at, index_t rows,
                      const index_t *k_at, index_t steps, real *packed_lhs) {
     typedef real eight __attribute__((vector_size(8 * sizeof(real)), aligned(sizeof(real)), may_alias));
@@ -46,8 +45,6 @@ static void pack_lhs(const real *lhs, const index_t *row_at, index_t rows,
         }
     }
 }
-
-DEFINE_MICROKERNEL(microkernel_packed, PACKED_M, TILE_M)
 
 static run_t *list_runs(const index_t *offsets, index_t count, run_t *run) {
     *run = (run_t){offsets[0], 1};
@@ -70,10 +67,11 @@ static int list_k_offsets(const real *const *arrays, axes_t each, index_t first,
     return consecutive;
 }
 
-/* Arguments: result, epilogue, a block's M and N, whether to pack the lhs, the prepacked rhs or 0,
- * how many products are summed, the lhs of each, the rhs of each, the batch, M and K axes of an lhs,
- * the batch, N and K axes of an rhs, and then the epilogue's own. A task is one block. */
+/* Arguments: the micro-kernel, result, epilogue, a block's M and N, whether to pack the lhs, the
+ * prepacked rhs or 0, how many products are summed, the lhs of each, the rhs of each, the batch, M and
+ * K axes of an lhs, the batch, N and K axes of an rhs, and then the epilogue's own. A task is one block. */
 INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch) {
+    microkernel_t *const microkernel = (microkernel_t *)*args++;
     output_t output = {(real *)args[0], (epilogue_t *)args[1]};
     const index_t block_m = args[2], block_n = args[3], packs_lhs = args[4], products = args[6];
     const real *packed = (const real *)args[5];
@@ -137,7 +135,7 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
                 strip.lhs_prefetch.at = (const char *)(from + k_at[0] + rows_are_dense * (row_at[m] + 2 * TILE_M * steps));
                 strip.prefetch_rows = rows_are_dense ? 0 : row_at + m + TILE_M * (m + TILE_M < height);
                 prefetch_panel(&strip, next, m, steps);
-                (packs_lhs ? microkernel_packed : microkernel)(count, &strip, panels, acc);
+                microkernel(count, &strip, panels, acc);
                 if (is_last) store_block(&output, acc, pitch, b, m0 + m, count, n0, width);
             }
         }

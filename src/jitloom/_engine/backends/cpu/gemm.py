@@ -15,6 +15,7 @@ from jitloom._engine.backends.cpu.launch import (
     Prepackable,
     Strided,
     library_source,
+    microkernel,
     output_arguments,
     size_of,
     tile_n,
@@ -34,11 +35,12 @@ BLOCK_M = 192
 BLOCK_N = 128
 BLOCK_K = 256
 PACK_N = 64
+PACKED_M = 8
 MAX_MERGED = 64
 
 
 def _source(function: str, dtype: DType) -> KernelSource:
-    sizes = {"BLOCK_M": BLOCK_M, "BLOCK_K": BLOCK_K, "PACK_N": PACK_N}
+    sizes = {"BLOCK_M": BLOCK_M, "BLOCK_K": BLOCK_K, "PACK_N": PACK_N, "PACKED_M": PACKED_M}
     return library_source(("gemm.h",), function, dtype, **sizes)
 
 
@@ -110,6 +112,7 @@ class Gemm(Prepackable):
         block_m, block_n = self._block(tile_n(result.dtype))
         factors = [Shifted(*pair) for pair in zip(reads, self.starts, strict=False)]
         arguments: list[LaunchArgument] = [
+            microkernel(result.dtype, *((PACKED_M, TILE_M) if self._packs_lhs else ())),
             *output_arguments(result, epilogue),
             *(block_m, block_n, int(self._packs_lhs)),
             reads[-1] if len(reads) % 2 else 0,

@@ -98,6 +98,21 @@ def library_source(
     files: tuple[str, ...], function: str, dtype: DType, **constants: int
 ) -> KernelSource:
     """A kernel that is `function` of `files`, which build on microkernel.h."""
+    return calling(function, _library_prelude(files, dtype, constants))
+
+
+@cache
+def microkernel(dtype: DType, stride: int = 1, min_rows: int = 2) -> KernelSource:
+    """A `microkernel_t`; see `multiply_strip`. A prelude of its own has it compiled in parallel."""
+    text = (
+        f"void {NAME}(index_t rows, const strip_t *strip, const real *panels, real *block) {{\n"
+        "    multiply_strip(LHS_STRIDE, MIN_ROWS, rows, strip, panels, block);\n}\n"
+    )
+    constants = {"LHS_STRIDE": stride, "MIN_ROWS": min_rows}
+    return KernelSource(text, _library_prelude((), dtype, constants))
+
+
+def _library_prelude(files: tuple[str, ...], dtype: DType, constants: dict[str, int]) -> str:
     name = short_name(dtype)
     macros = {
         "TILE_M": TILE_M,
@@ -107,12 +122,11 @@ def library_source(
         "FMA": f"FMA_{name}",
         **constants,
     }
-    prelude = (
+    return (
         header("cpu/base.h", "index.h")
         + defines(**macros)
         + header("cpu/microkernel.h", *(f"cpu/{file}" for file in files))
     )
-    return calling(function, prelude)
 
 
 def output_arguments(result: Buffer, epilogue: Launch | None) -> list[LaunchArgument]:

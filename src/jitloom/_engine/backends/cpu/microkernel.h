@@ -119,21 +119,21 @@ INLINE void microkernel_body(const int rows, const int vectors, const index_t st
     }
 }
 
-/* Defines the product of a strip, whose K steps lie `stride` apart, and its panels. The rows are
- * rounded up as far as TILE_M, and to at least `min_rows`, so `row_at` and `block` need room for
- * that. Half a panel has enough accumulators to hide their latency only where a panel is wide. */
-#define DEFINE_MICROKERNEL(name, stride, min_rows)                                                     \
-    static __attribute__((noinline)) void name(index_t rows, const strip_t *strip, const real *panels, \
-                                               real *block) {                                          \
-        const int has_half = TILE_VECTORS > 2 && rows > 2 && strip->ends_in_half;                      \
-        const index_t whole = strip->panels - has_half;                                                \
-        if (rows > 4 || min_rows > 4) microkernel_body(TILE_M, TILE_VECTORS, stride, strip, panels, 0, whole, block); \
-        else if (rows > 2 || min_rows > 2) microkernel_body(4, TILE_VECTORS, stride, strip, panels, 0, whole, block); \
-        else microkernel_body(2, TILE_VECTORS, stride, strip, panels, 0, whole, block);                \
-        if (has_half) microkernel_body(TILE_M, TILE_VECTORS / 2, stride, strip, panels, whole, whole + 1, block); \
-    }
+/* The product of a strip and its panels. It takes longer to compile than its callers do, so each
+ * variant is a kernel of its own, which they share and get as an argument. */
+typedef void microkernel_t(index_t rows, const strip_t *strip, const real *panels, real *block);
 
-DEFINE_MICROKERNEL(microkernel, 1, 2)
+/* The strip's K steps lie `stride` apart. The rows are rounded up as far as TILE_M, and to at least
+ * `min_rows`, so `row_at` and `block` need room for that. Half a panel has enough accumulators to
+ * hide their latency only where a panel is wide. */
+INLINE void multiply_strip(const index_t stride, const int min_rows, index_t rows, const strip_t *strip, const real *panels, real *block) {
+    const int has_half = TILE_VECTORS > 2 && rows > 2 && strip->ends_in_half;
+    const index_t whole = strip->panels - has_half;
+    if (rows > 4 || min_rows > 4) microkernel_body(TILE_M, TILE_VECTORS, stride, strip, panels, 0, whole, block);
+    else if (rows > 2 || min_rows > 2) microkernel_body(4, TILE_VECTORS, stride, strip, panels, 0, whole, block);
+    else microkernel_body(2, TILE_VECTORS, stride, strip, panels, 0, whole, block);
+    if (has_half) microkernel_body(TILE_M, TILE_VECTORS / 2, stride, strip, panels, whole, whole + 1, block);
+}
 
 /* The advance with which the strips of `rows`, one after another, prefetch one whole panel. The
  * hardware prefetcher fills in the lines that a larger one would skip. */

@@ -15,6 +15,7 @@ from jitloom._engine.backends.cpu.launch import (
     Prepackable,
     by_stride,
     library_source,
+    microkernel,
     output_arguments,
     strided,
     tile_n,
@@ -37,6 +38,8 @@ MAX_PATCHES = 72
 BLOCK_FILTERS = 64
 BLOCK_CHANNELS = 64
 K_PATCHES = 64
+POINTS_PITCH = BLOCK_CHANNELS + 16
+"""From one patch to the next in a weight's gradient. The padding spreads them over cache sets."""
 CACHED_BYTES = 1 << 18
 """What a block's points may take of a core's own cache."""
 MIN_SAVING = 1 << 21
@@ -58,6 +61,7 @@ def _source(kind: str, function: str, patch: int) -> KernelSource:
         BLOCK_FILTERS=BLOCK_FILTERS,
         BLOCK_CHANNELS=BLOCK_CHANNELS,
         K_PATCHES=K_PATCHES,
+        POINTS_PITCH=POINTS_PITCH,
     )
 
 
@@ -156,6 +160,7 @@ class Winograd(Prepackable):
         return Launch(
             _source("forward", "winograd_conv", self.patch),
             [
+                microkernel(FLOAT32),
                 *(transformed, *output_arguments(result, epilogue), block, *self.shape),
                 *self.image.arguments(image),
                 *self.weights.arguments(weights),
@@ -208,7 +213,7 @@ class WinogradGradient(CpuLibraryCall):
         images = *self.image.arguments(reads[0]), *self.grad.arguments(reads[1])
         return Launch(
             _source("gradient", "winograd_weight_grad", self.patch),
-            [result, self.splits, *self.shape, *images],
+            [microkernel(FLOAT32, POINTS_PITCH, 4), result, self.splits, *self.shape, *images],
             tasks=self.splits * self.blocks,
             work=product(self.shape) * 3,
         )

@@ -136,7 +136,7 @@ static index_t list_unbounded(shape_t shape, const stats_t *patch_stats, index_t
 }
 
 /* `windows` has room for a strip of one block, and `acc` for a row of each pixel. */
-static void conv_direct(const image_t *image, index_t channels, const real *blocks, const stats_t *patch_stats,
+static void conv_direct(microkernel_t *microkernel, const image_t *image, index_t channels, const real *blocks, const stats_t *patch_stats,
                         const i32_t *numbers, index_t count, real *windows, real *acc, real *results) {
     index_t row_at[TILE_M];
     for (index_t c0 = 0; c0 < channels; c0 += BLOCK_CHANNELS) {
@@ -160,9 +160,10 @@ static void conv_direct(const image_t *image, index_t channels, const real *bloc
     for (index_t n = 0; n < count; n++) __builtin_memcpy(results + numbers[n] * BLOCK_FILTERS, acc + n * TILE_N, TILE_N * sizeof(real));
 }
 
-/* Arguments: the transformed filters or 0, result, epilogue, patches in a block, shape_t, image_t,
- * weights_t, and then the epilogue's own. A task is a block of patches and BLOCK_FILTERS filters. */
+/* Arguments: the micro-kernel, the transformed filters or 0, result, epilogue, patches in a block, shape_t,
+ * image_t, weights_t, and then the epilogue's own. A task is a block of patches and BLOCK_FILTERS filters. */
 INLINE void winograd_conv(const index_t *args, index_t begin, index_t end, void *scratch) {
+    microkernel_t *const microkernel = (microkernel_t *)*args++;
     const real *transformed = (const real *)args[0];
     output_t output = {(real *)args[1], (epilogue_t *)args[2]};
     const index_t block = args[3];
@@ -222,7 +223,7 @@ INLINE void winograd_conv(const index_t *args, index_t begin, index_t end, void 
             }
             real *own = results[0][0][0] + n;
             const index_t unbounded = list_unbounded(shape, patch_stats, count, blocks, own, unproven, numbers);
-            if (unbounded) conv_direct(&image, shape.channels, blocks, patch_stats, numbers, unbounded, workspace, acc, own);
+            if (unbounded) conv_direct(microkernel, &image, shape.channels, blocks, patch_stats, numbers, unbounded, workspace, acc, own);
         }
         for (index_t t = 0; t < count; t++) {
             const patch_t patch = patch_stats[t].place;

@@ -1,7 +1,5 @@
 /* The gradient of a convolution's weights, by the transforms of winograd.h. */
 
-DEFINE_MICROKERNEL(microkernel_transposed, BLOCK_CHANNELS + LINE, 4)
-
 #define PANELS (BLOCK_FILTERS / TILE_N)
 #define TAPS_PITCH (BLOCK_FILTERS + WIDTH)
 #define DIRECT_K 128
@@ -82,8 +80,8 @@ static index_t list_unbounded(const task_t *task, const real *taps, const norms_
 }
 
 /* Sums `count` rows of `taps` again, as a GEMM over the task's pixels. */
-static void weight_grad_direct(const task_t *task, const i32_t *rows, index_t count, real *taps, real *workspace) {
-    const index_t pitch = BLOCK_CHANNELS + LINE, panel_size = DIRECT_K * TILE_N, panels = ceil_div(task->width, TILE_N);
+static void weight_grad_direct(microkernel_t *microkernel, const task_t *task, const i32_t *rows, index_t count, real *taps, real *workspace) {
+    const index_t pitch = POINTS_PITCH, panel_size = DIRECT_K * TILE_N, panels = ceil_div(task->width, TILE_N);
     real *lhs = workspace, *rhs = lhs + DIRECT_K * pitch, *acc = rhs + PANELS * panel_size;
     const real *windows[DIRECT_K][9];
     index_t row_at[TILE_M];
@@ -112,16 +110,17 @@ static void weight_grad_direct(const task_t *task, const i32_t *rows, index_t co
             }
             for (index_t k = 0; k < run.steps; k++)
                 UNROLLED for (int r = 0; r < TILE_M; r++) lhs[k * pitch + r] = windows[k][tap[r]][channel[r]];
-            microkernel_transposed(count - first, &strip, rhs, acc + first * BLOCK_FILTERS);
+            microkernel(count - first, &strip, rhs, acc + first * BLOCK_FILTERS);
         }
     }
     for (index_t n = 0; n < count; n++) __builtin_memcpy(taps + rows[n] * TAPS_PITCH, acc + n * BLOCK_FILTERS, task->width * sizeof(real));
 }
 
 /* The weights' gradient, split-K over the patches: result[split][filter][channel][tap].
- * Arguments: result, splits, shape_t, the image_t of the input and that of the results' gradient.
+ * Arguments: the micro-kernel, result, splits, shape_t, the image_t of the input and that of the results' gradient.
  * A task is one split, for BLOCK_CHANNELS channels and BLOCK_FILTERS filters. */
 INLINE void winograd_weight_grad(const index_t *args, index_t begin, index_t end, void *scratch) {
+    microkernel_t *const microkernel = (microkernel_t *)*args++;
     real *result = (real *)*args++;
     const index_t splits = *args++;
     const shape_t shape = READ(shape_t, args);
@@ -129,7 +128,7 @@ INLINE void winograd_weight_grad(const index_t *args, index_t begin, index_t end
 
     const index_t patches = count_patches(shape);
     const index_t down = ceil_div(shape.channels, BLOCK_CHANNELS), across = ceil_div(shape.filters, BLOCK_FILTERS);
-    const index_t panel_size = K_PATCHES * TILE_N, pitch = BLOCK_CHANNELS + LINE;
+    const index_t panel_size = K_PATCHES * TILE_N, pitch = POINTS_PITCH;
     const index_t point_stride = K_PATCHES * pitch | LINE, grad_stride = K_PATCHES * BLOCK_FILTERS | LINE;
     const index_t acc_stride = (BLOCK_CHANNELS + 2) * BLOCK_FILTERS | LINE;
     real *points = scratch, *grads = points + POINTS * point_stride, *acc = grads + POINTS * grad_stride;
@@ -171,7 +170,7 @@ INLINE void winograd_weight_grad(const index_t *args, index_t begin, index_t end
             for (int point = 0; point < POINTS; point++)
                 for (index_t c = 0; c < height; c += TILE_M) {
                     strip.lhs = points + point * point_stride + c;
-                    microkernel_transposed(height - c, &strip, grads + point * grad_stride, acc + point * acc_stride + c * BLOCK_FILTERS);
+                    microkernel(height - c, &strip, grads + point * grad_stride, acc + point * acc_stride + c * BLOCK_FILTERS);
                 }
         }
         vec (*taps)[TAPS_PITCH / WIDTH] = (void *)grads;
@@ -182,7 +181,7 @@ INLINE void winograd_weight_grad(const index_t *args, index_t begin, index_t end
         const task_t own = {shape, image, grad, start, stop, c0, height, n0, width};
         i32_t rows[9 * BLOCK_CHANNELS];
         const index_t unbounded = list_unbounded(&own, (real *)taps, image_norms, grad_norms, rows, acc);
-        if (unbounded) weight_grad_direct(&own, rows, unbounded, (real *)taps, acc);
+        if (unbounded) weight_grad_direct(microkernel, &own, rows, unbounded, (real *)taps, acc);
         transpose_block((const real *)taps, TAPS_PITCH, 9 * height, width,
                         result + ((split * shape.filters + n0) * shape.channels + c0) * 9, 9 * shape.channels);
         has_points = stop - start == step;
