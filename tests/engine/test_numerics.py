@@ -178,6 +178,11 @@ def test_every_16_bit_float_converts_both_ways(dtype, rng, device):
     np.testing.assert_array_equal(jt.array(sample).cast(dtype).float32().numpy(), rounded)
 
 
+def test_bfloat16_wraps_into_a_narrow_integer_as_float32_does():
+    with jt.flag_scope(device="reference"):
+        assert jt.array([-5.0, 300.0]).cast("bfloat16").uint8().numpy().tolist() == [251, 44]
+
+
 def test_long_sums_do_not_drift(device):
     x = jt.array(np.full((1 << 22, 6), 0.7, np.float32))
     np.testing.assert_allclose(x.mean().numpy(), 0.7, rtol=2e-6)

@@ -92,8 +92,10 @@ class _Interpreter:
                 elif node.args and node.args[0] in results:
                     arrays[node] = results[node.args[0]][node.primitive]
                 elif node not in arrays:
-                    result = self.run(node, [arrays[arg] for arg in node.args])
-                    arrays[node] = np.asarray(result).astype(node.dtype.numpy, copy=False)
+                    result = np.asarray(self.run(node, [arrays[arg] for arg in node.args]))
+                    if node.dtype.is_integer and result.dtype.kind == "V":
+                        result = result.astype(np.float32)  # bfloat16's own casts do not wrap
+                    arrays[node] = result.astype(node.dtype.numpy, copy=False)
 
     def loop(
         self, node: Node, results: list[Primitive], arrays: Mapping[Node, Array]
