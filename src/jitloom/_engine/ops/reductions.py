@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir import reindex as meta
@@ -130,6 +131,13 @@ def _(grad: Node, out: Node, x: Node, position: Node, *, axes: Axes, **_: object
     kept = keepdims_shape(x, chosen)
     is_winner = position_over(x, chosen, position.dtype).eq(meta.reshape(position, kept))
     return [where(is_winner, meta.reshape(grad, kept), 0)]
+
+
+@full_precision
+@composite
+def extreme_position(x: Node, **settings: Any) -> Node:
+    """Only the position that `arg_reduce` gives: a call with one output is quicker to record."""
+    return arg_reduce(x, **settings)[1]
 
 
 _NORM_OPS = {"inf": "maximum", "-inf": "minimum"}

@@ -28,8 +28,9 @@ _IS_OURS = _IsOurs()
 
 
 @intrinsic
-def user_site() -> Site:
-    frame = sys._getframe(2)
+def user_site(ours: int = 1) -> Site:
+    """So many frames, from the caller's on, are known to be `ours`. Looking at one is slow."""
+    frame = sys._getframe(ours + 1)
     while _IS_OURS[frame.f_code.co_filename] and (caller := frame.f_back) is not None:
         frame = caller
     return frame.f_code, frame.f_lasti

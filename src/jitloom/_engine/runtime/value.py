@@ -239,10 +239,12 @@ def _footprint(value: Value, depth: int) -> float:
 
 
 @intrinsic
-def from_numpy(array: NDArray[Any], dtype: DType, device: Device) -> Value:
+def from_numpy(
+    array: NDArray[Any], dtype: DType, device: Device, site: Site | None = None
+) -> Value:
     """A snapshot: later writes to `array` do not reach it."""
     type = concrete_type(array.shape, dtype)
-    value = Value(None, (), type, device, user_site())
+    value = Value(None, (), type, device, site or user_site(2))
     value.memory, value.order = device.upload(array, dtype), row_major(type)
     return value
 

@@ -248,17 +248,16 @@ def apply(kind: type[TensorT], op: Op, operands: Sequence[Any], attributes: Attr
     call = CALLS.get(tuple(key)) or call_for(op, tuple(key[2:]), attributes)
     if call.has_0d_output and kind._has_no_0d:
         call = call_for(at_least_1d(op), call.operands, attributes)
-    outputs = record(call, values, device, user_site())
+    outputs = record(call, values, device, user_site(2))
     nodes: Any = None
     if is_tracked and (CONTEXT.grad_enabled or (TRANSFORMS and carries_tangent(parents))):
         if not kind._saves_storages or (call.is_linear and not call.has_indices):
             storages = ()
         elif call.is_linear:  # whose gradient reads no float
             storages = [None if not x or x.stored.type.dtype.is_float else x for x in storages]
-        is_watched = CAPTURES or PACKING or TRANSFORMS
-        if call.returns_tuple or is_watched or not outputs[0].type.dtype.is_float:
+        if call.returns_tuple or CAPTURES or PACKING or TRANSFORMS:
             nodes = taped(call, parents, values, outputs, storages)
-        else:  # the usual case of `taped` and of the node's constructor, spared their calls
+        elif outputs[0].type.dtype.is_float:  # `taped` and the node's constructor, inlined
             node, value = _new(GradNode), outputs[0]
             if call.is_linear:
                 node.inputs, outputs = without_floats(call, values), [type_only(value)]

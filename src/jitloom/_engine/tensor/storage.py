@@ -21,7 +21,7 @@ from jitloom._engine.backends import device_named
 from jitloom._engine.backends.base import LOCK, Device
 from jitloom._engine.backends.memory import HOST_POOL, Memory, borrowed_memory, evicted
 from jitloom._engine.ir.call import call_for
-from jitloom._engine.ir.capture import refuse_capture
+from jitloom._engine.ir.capture import CAPTURES, refuse_capture
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.graph import Order, row_major
 from jitloom._engine.ir.node import ArrayType
@@ -43,7 +43,7 @@ from jitloom._engine.tensor.layout import axis_order, dense, is_compact, span
 
 Array = NDArray[Any]
 
-SMALL_BYTES = 1 << 14
+SMALL_BYTES = 1 << 16
 """Up to this size, copying is quicker than handing memory over."""
 LARGE_BYTES = 1 << 24
 """From this size on, a snapshot is cached only from its second read."""
@@ -347,16 +347,18 @@ def lend(
 ) -> Array:
     """Move the elements to an array that the storage borrows, at `strides` or else row-major."""
     with LOCK:
-        if (array := storage.array) is not None:
+        if CAPTURES:
             refuse_capture("it reads the elements of an array")
+        if storage.backing is not None and (array := storage.array) is not None:
             return array
-        compute([storage.stored])
+        if storage.stored.call is not None:
+            compute([storage.stored])
         type: Any = storage.stored.type
         in_rows = dense(type.shape).strides
         strides = in_rows if strides is None else strides
         is_row_major = strides == in_rows
         nbytes = (type.size if is_row_major else span(type.shape, strides)) * type.dtype.itemsize
-        if is_row_major and not storage.has_address:
+        if is_row_major and nbytes > SMALL_BYTES and not storage.has_address:
             storage.stored = in_row_major(storage.stored)
         is_copied = nbytes <= SMALL_BYTES and not storage.has_address
         if is_copied and is_row_major:

@@ -12,9 +12,10 @@ from jitloom._engine.backends.base import META
 from jitloom._engine.tensor.aliasing import ComplexOperandError
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT
-from jitloom.torch._ops import indexing, pointwise, products  # noqa: F401 - they register functions
+from jitloom.torch._ops import indexing, products  # noqa: F401 - they register functions
 from jitloom.torch._ops.autocast import policy_of
 from jitloom.torch._ops.dispatch import MODES_IN_USE, PLAIN, dispatch, is_overridden, try_handlers
+from jitloom.torch._ops.pointwise import pointwise
 from jitloom.torch._ops.registry import FUNCTIONS, MEMBERS, add_member, method
 from jitloom.torch._tensor.exchange import ONE_INTEGER, fold_integers
 from jitloom.torch._tensor.tensor import Tensor
@@ -44,7 +45,7 @@ def _define(symbol: str, name: str, *, reflected: bool = False) -> None:
     plain: Operator = getattr(public, "__wrapped__", public)
     on_host = _ON_HOST.get(name)
     operands = Tensor if name == "matmul" else _OPERANDS
-    policy = policy_of(public)
+    policy, op = policy_of(public), getattr(plain, "pointwise", None)
     dispatched_as = getattr(Tensor, name) if symbol in _DISPATCH_AS_METHODS.split() else None
 
     def operator(self: Tensor, other: Any) -> Tensor:
@@ -61,7 +62,7 @@ def _define(symbol: str, name: str, *, reflected: bool = False) -> None:
             if result is not None:
                 return result
         try:
-            return plain(left, right)
+            return plain(left, right) if op is None else pointwise(op, left, right)
         except ComplexOperandError:
             return public(left, right)
 

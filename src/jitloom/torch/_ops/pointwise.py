@@ -116,6 +116,7 @@ def _binary(
         return pointwise(op, input, other, attributes=attributes)
 
     name, *aliases = (names or op.name).split()
+    options["pointwise"] = None if swapped or attributes else op
     operation(*aliases, name=name, in_place=True, **options)(binary)
 
 
@@ -200,14 +201,14 @@ def _scaled_sum(input: Tensor, other: Operand, alpha: Number) -> Tensor:
     return pointwise(elementwise.add_scaled, input, other, alpha)
 
 
-@operation(in_place=True, takes_number=True, scales=("alpha",))
+@operation(in_place=True, takes_number=True, scales=("alpha",), pointwise=BINARY["add"])
 def add(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
     if alpha == 1:
         return pointwise(BINARY["add"], input, other)
     return _scaled_sum(input, other, alpha)
 
 
-@operation("subtract", in_place=True, takes_number=True, scales=("alpha",))
+@operation("subtract", in_place=True, takes_number=True, scales=("alpha",), pointwise=BINARY["sub"])
 def sub(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
     if alpha == 1:
         return pointwise(BINARY["sub"], input, other)
@@ -243,7 +244,7 @@ def fmod(input: Tensor, other: Operand) -> Tensor:
     return _dividing(elementwise.fmod, input, other)
 
 
-@operation("divide", in_place=True, takes_number=True)
+@operation("divide", in_place=True, takes_number=True, pointwise=BINARY["div"])
 def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return pointwise(BINARY["div"], input, other)

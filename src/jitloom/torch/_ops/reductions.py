@@ -134,11 +134,10 @@ def _register_extremes(name: str, op: str) -> Callable[..., Tensor]:
         if 0 in shape and any(not shape[axis] for axis in axes_in(name, x, dim) or ()):
             raise IndexError(f"{name} over dim {dim} of shape {list(shape)} has no elements.")
 
-    def with_index(x: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, ...]:
+    def located(composite: Op, x: Tensor, dim: int | None, keepdim: bool) -> Any:
         check_not_empty(x, dim)
-        axes = axes_in(name, x, dim if dim is None else (dim,))
-        settings = {"op": op, "axes": axes, "keepdims": bool(keepdim), "dtype": INT64}
-        return record_all(reductions.arg_reduce, x, **settings)
+        axes = axes_in(name, x, dim if dim is None or type(dim) is int else (dim,))
+        return record(composite, x, op=op, axes=axes, keepdims=bool(keepdim), dtype=INT64)
 
     def value(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
         check_not_empty(input, dim)
@@ -149,10 +148,12 @@ def _register_extremes(name: str, op: str) -> Callable[..., Tensor]:
     ) -> Any:
         if other is not None or isinstance(dim, Tensor):
             return FUNCTIONS[op](input, dim if other is None else other)
-        return value(input) if dim is None else pair(with_index(input, dim, keepdim))
+        if dim is None:
+            return value(input)
+        return pair(located(reductions.arg_reduce, input, dim, keepdim))
 
     def index(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        return with_index(input, dim, keepdim)[1]
+        return located(reductions.extreme_position, input, dim, keepdim)  # type: ignore[no-any-return]
 
     def cumulative(input: Tensor, dim: int) -> Any:
         axis, x = axis_in(f"cum{name}", input, dim), input if input.ndim else input[None]

@@ -42,6 +42,7 @@ from jitloom.torch._ops.dispatch import (
     is_overridden,
     with_default,
 )
+from jitloom.torch._tensor.recording import Op
 from jitloom.torch._tensor.tensor import Tensor
 
 FUNCTIONS: dict[str, Function] = {}
@@ -61,6 +62,8 @@ class Options(TypedDict, total=False):
     autocast: Policy | None
     linear: bool
     """It is linear in its first operand, so a complex operand's parts go through it separately."""
+    pointwise: Op | None
+    """Without its keywords it is just this op of two operands, which its operators record."""
     takes_number: bool
     """Its `input` may be a Python number."""
     scales: tuple[str, ...]
