@@ -29,7 +29,7 @@ def is_dtype_name(name: str) -> bool:
 @lru_cache(maxsize=64)
 def _numpy_name(dtype: Any) -> str:
     """NumPy works it out anew each time, in Python."""
-    return np.dtype(dtype).name
+    return str(np.dtype(dtype).name)
 
 
 @pure

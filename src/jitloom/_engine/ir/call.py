@@ -143,7 +143,7 @@ class Call:
         erased, sizes = op.erase_sizes(attributes)
         vector, types = sizes.copy(), list[ErasedType]()
         for type in operands:
-            types.append(type and type.erased)
+            types.append(None if type is None else type.erased)
             vector += type.shape if type else ()
         key = op, erased, tuple(types)
         builders = partial(_trace, key), partial(_Signature, key)

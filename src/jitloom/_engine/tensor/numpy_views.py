@@ -67,7 +67,7 @@ def numpy_take(
         return None
     try:
         if whole.flags.c_contiguous:  # quicker, but it would copy all of any other array
-            return whole.take(indices, axis)
+            return whole.take(indices, axis)  # type: ignore[no-any-return]
         return whole[(*[slice(None)] * axis, indices)]  # type: ignore[no-any-return]
     except IndexError:
         return None

@@ -132,7 +132,7 @@ PACKING: list[Any] = []
 @lru_cache(maxsize=4096)
 def stand_ins(call: Call) -> tuple[Value | None, ...]:
     """For each operand that is an array of floats, a value that has only its type."""
-    types = [x if x and x.dtype.is_float and not x.weak else None for x in call.operands]
+    types: Any = [x if x and x.dtype.is_float and not x.weak else None for x in call.operands]
     return tuple([type and Value(None, (), type, PLACEMENT.device, None) for type in types])
 
 
