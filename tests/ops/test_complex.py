@@ -83,6 +83,32 @@ def test_transforms_compile(case, device, rng):
     check_case(case, rng)
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_every_radix_along_rows_and_columns(dim, device, rng):
+    pairs = []
+    for length in (2, 35, 96, 1280):
+        array = rng.standard_normal((length, 19) if dim == 0 else (19, length))
+        x, spectrum = jt.array(array, "float64"), np.fft.rfft(array, axis=dim)
+        half, full = fft.rfft(x, dim=dim), fft.ifft(x, dim=dim)
+        pairs += (half.real, spectrum.real), (half.imag, spectrum.imag)
+        pairs.append((full.imag, np.fft.ifft(array, axis=dim).imag))
+        pairs.append((fft.irfft(half, length, dim), array))
+    jt.sync([got for got, _ in pairs])
+    for got, wanted in pairs:
+        np.testing.assert_allclose(got.numpy(), wanted, rtol=0, atol=1e-12)
+
+
+def test_a_long_transform(uncompiled, rng):
+    array = rng.standard_normal(9000)
+    found = fft.rfft(jt.array(array, "float64")).numpy()
+    np.testing.assert_allclose(found, np.fft.rfft(array), rtol=0, atol=1e-11)
+
+
+def test_a_transform_is_its_roots_and_one_kernel():
+    kernels = jt.explain(fft.irfft(jt.rand(40, 513).sync()), device="cpu").kernels
+    assert [type(each.library_call).__name__ for each in kernels] == ["NoneType", "Fft"]
+
+
 def test_any_batch_shares_a_trace(uncompiled, rng):
     check_sizes_generalise(
         lambda x: fft.irfft(fft.rfft(x), 40),

@@ -17,6 +17,7 @@ from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.elementwise import OPS, CheckIndex, Elementwise
 from jitloom._engine.ir.expr import Atom, Index, Lookup, Symbol, evaluate
+from jitloom._engine.ir.fourier import Fourier
 from jitloom._engine.ir.graph import Graph, logical_view, row_major
 from jitloom._engine.ir.loop import Loop, Stacked, results_of_loops, round_graph
 from jitloom._engine.ir.node import Constant, Node, Parameter, Primitive, Stored
@@ -160,7 +161,7 @@ class _Interpreter:
         match node.primitive:
             case Constant(value=value):
                 return np.full(shape, value, dtype)
-            case Stored() | Wait() | WithGradient():
+            case Stored() | Wait() | WithGradient() | Fourier():
                 return args[0]
             case Elementwise() as op:
                 return op.evaluate(*args)
