@@ -5,6 +5,7 @@ from array_cases import REFUSED
 from op_table import OpCase, check_case, given, normal
 
 import jitloom as jt
+import jitloom.torch
 
 
 def invertible(*shape, dtype="float32"):
@@ -46,6 +47,64 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_values_and_gradients(case, device, rng):
     check_case(case, rng)
+
+
+def results_of(library, function, *arrays):
+    found = function(library.linalg, *map(library.tensor, arrays))
+    return [each.numpy() for each in found]
+
+
+def squared(values, vectors):
+    return (vectors * values[..., None, :] ** 2) @ vectors.mT
+
+
+BY_KERNELS = {
+    "solves": lambda la, a, b: (la.solve(a, b), la.solve(a, b.mT, left=False), la.inv(a.mT)),
+    "determinants": lambda la, a, b: (la.det(a), *la.slogdet(a)),
+    "cholesky": lambda la, a, b: (la.cholesky(a @ a.mT),),
+    "lu": lambda la, a, b: (*la.lu(b), *la.lu_factor(b.mT)),
+    "qr": lambda la, a, b: (*la.qr(b, "complete"), *la.qr(b.mT)),
+    "eigh": lambda la, a, b: (la.eigvalsh(a, "U"), squared(*la.eigh(a))),
+    "svd": lambda la, a, b: (
+        la.svdvals(b),
+        *(u @ vh for u, _, vh in (la.svd(b, False), la.svd(b.mT, False))),
+    ),
+    "triangular": lambda la, a, b: (
+        la.solve_triangular(a, b, upper=True, unitriangular=True),
+        la.solve_triangular(a[0].flip(0), b.mT, upper=False, left=False),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "rows", "columns"),
+    [*((name, 19, 5, 3) for name in BY_KERNELS), ("lu", 2, 75, 40), ("triangular", 2, 75, 40)],
+)
+def test_the_cpus_own_kernels(name, batch, rows, columns, rng):
+    a = (rng.standard_normal((batch, rows, rows)) / rows + 2 * np.eye(rows))[:, ::-1].copy()
+    b = rng.standard_normal((batch, rows, columns))
+    a[1] *= 1e-80 if name not in ("triangular", "determinants") else 1  # left to LAPACK
+    pairs = (results_of(each, BY_KERNELS[name], a, b) for each in (jitloom.torch, torch))
+    for got, wanted in zip(*pairs, strict=True):
+        for own, theirs in zip(got, wanted, strict=True):
+            np.testing.assert_allclose(own, theirs, rtol=0, atol=1e-11 * abs(theirs).max())
+
+
+def test_one_singular_matrix_of_many(rng):
+    a = rng.standard_normal((20, 3, 3))
+    a[7, 1] = a[7, 0]
+    np.testing.assert_allclose(jt.linalg.det(jt.array(a, "float64")).numpy(), np.linalg.det(a))
+    with pytest.raises(np.linalg.LinAlgError, match=r"inv of shape \[20, 3, 3\] failed"):
+        jt.linalg.inv(jt.array(a, "float64"))
+    a = jitloom.torch.tensor(a * (1 - np.eye(3)))
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
+        jitloom.torch.linalg.solve_triangular(a, a, upper=True)
+
+
+def test_what_fails_in_32_bits_is_tried_in_64():
+    a = np.eye(40, dtype="float32")
+    a[:2, :2] = [[1 + 2**-23, 1], [1, 1 - 2**-24]]
+    np.testing.assert_allclose(jt.linalg.inv(a).numpy(), np.linalg.inv(a), rtol=1e-6)
 
 
 def test_the_gradient_is_for_the_matrix_as_it_was(device):

@@ -59,14 +59,15 @@ def slogdet(A: Tensor) -> Any:
     return return_types.linalg_slogdet(call_host_op(linalg.LOG_DETERMINANT, A))
 
 
-def _solved(A: Tensor, B: Tensor, left: bool) -> Tensor:
+def _solved(A: Tensor, B: Tensor, left: bool, **structure: bool) -> Tensor:
     if A.dtype is not B.dtype:
         raise DTypeError(f"solve needs one dtype, but got {A.dtype} and {B.dtype}.")
     if min(A.ndim, B.ndim) < 2:
         raise ShapeError(f"solve needs matrices, not shapes {list(A.shape)} and {list(B.shape)}.")
     if not left:
-        return _solved(A.mT, B.mT, True).mT
-    return column_major(call_host_op(linalg.SOLVE, A, B)[0])
+        (x,) = call_host_op(linalg.solver(adjoint=True, **structure), A, B.mH)
+        return column_major(x).mH.resolve_conj()
+    return column_major(call_host_op(linalg.solver(**structure), A, B)[0])
 
 
 def _are_vectors(A: Tensor, B: Tensor) -> bool:
@@ -86,8 +87,7 @@ def solve_triangular(
     A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
     """`solve` with one triangle of `A`, whose diagonal counts as ones if it is `unitriangular`."""
-    used = A.triu(int(unitriangular)) if upper else A.tril(-int(unitriangular))
-    result = _solved(used + _identity(A) if unitriangular else used, B, left)
+    result = _solved(A, B, left, upper=bool(upper), unit=bool(unitriangular))
     return saving("solve_triangular", column_major(result), A, result)
 
 
@@ -384,7 +384,8 @@ def eigh(A: Tensor, UPLO: str = "L") -> Any:
 @public(autocast=CPU_FP32)
 def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
     """The eigenvalues of `eigh`."""
-    return eigh(A, UPLO)[0]  # type: ignore[no-any-return]
+    check_choice("eigvalsh", "UPLO", UPLO.upper(), ("L", "U"))
+    return call_host_op(linalg.EIGENVALUES, A, UPLO=UPLO.upper())[0]
 
 
 @public(autocast=CPU_FP32)

@@ -17,6 +17,7 @@ from jitloom._engine.errors import DeviceError, DomainError
 from jitloom._engine.ir.checks import NO_SIZE
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.graph import Graph, Order
+from jitloom._engine.ir.node import ArrayType, Shape
 from jitloom._engine.purity import opaque
 
 LOCK = threading.RLock()
@@ -78,6 +79,17 @@ class Plan(ABC):
         """Compile if need be, and work out all that depends on the sizes."""
 
 
+class HostKernel(NamedTuple):
+    """A device's own kernel for a host op on matrices."""
+
+    run: Run
+    """Its last output has a byte for each matrix, set for those that it leaves to the host op."""
+    orders: list[Order]
+    """The layout in which it needs each operand."""
+    results: list[tuple[ArrayType, Order]]
+    batch: Shape
+
+
 class Download:
     """An asynchronous copy to the host."""
 
@@ -112,6 +124,16 @@ class Device(ABC):
     @abstractmethod
     def read(self, memory: Memory, dtype: DType, count: int) -> NDArray[Any]:
         """The elements as a flat array, which may be a view that lasts only as long as `memory`."""
+
+    def host_kernel(
+        self,
+        name: str,
+        layouts: Sequence[tuple[ArrayType, Order]],
+        settings: dict[str, Any],
+        by_columns: bool,
+    ) -> HostKernel | None:
+        """For real operands of one dtype, and results that lie `by_columns` or else by rows."""
+        return None
 
     def read_async(self, memory: Memory, dtype: DType, count: int) -> Download:
         """`read`, without waiting for the device."""

@@ -19,7 +19,7 @@ from jitloom._engine.purity import opaque
 class HostOp:
     name: str
     compute: Callable[..., Any]
-    """From arrays of 64-bit precision, and settings as keywords, to an array or a tuple of them."""
+    """From read-only arrays of 64-bit precision, and settings as keywords, to one or a tuple."""
     gradient_rule: Callable[..., Any] | None = None
     """The gradient of the operand, or a tuple with one for each, in meta-operators.
 
@@ -28,6 +28,13 @@ class HostOp:
     """
     residuals: Callable[..., tuple[Any, ...]] = lambda run, *arrays, **settings: ()
     """Takes a function that runs another host op, the operands, the results and the settings."""
+    kernel: str | None = None
+    """Its name for `Device.host_kernel`, whose settings are the call's and `fixed`."""
+    fixed: tuple[tuple[str, Any], ...] = ()
+    takes_float32: bool = False
+    """Whether `compute` gets operands of less than 64 bits as float32 or complex64."""
+    solves_for_gradient: bool = False
+    """Whether `residuals` takes the first result's gradient in place of that result."""
 
     @cached_property
     def gradient(self) -> Composite[..., Any]:

@@ -9,15 +9,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.linalg import _umath_linalg  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import FLOAT64, INT32
+from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32
 from jitloom._engine.ir.elementwise import CEIL, LOG, broadcast_shapes, constant, full_like, where
 from jitloom._engine.ir.node import Node
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, index, reduce, reshape
@@ -37,20 +40,40 @@ def _check_matrices(who: str, a: Node | NDArray[Any], square: bool = True) -> No
         raise ShapeError(f"{who} needs {kind}, but got shape {list(a.shape)}.")
 
 
-def matrix_op(name: str, compute: Callable[..., Any], *rules: Any, square: bool = True) -> HostOp:
-    """A host op whose first operand must be matrices."""
+MAX_WIDENED_SIDE = 32
+"""Up to this side, LAPACK takes about as long in 64 bits as in 32."""
 
-    def checked(a: NDArray[Any], *others: Any, **settings: Any) -> Any:
-        _check_matrices(name, a, square)
-        return compute(a, *others, **settings)
 
-    return HostOp(name, checked, *rules)
+def matrix_op(
+    name: str, compute: Callable[..., Any], *rules: Any, square: bool = True, **options: Any
+) -> HostOp:
+    """A host op whose first operand must be matrices. What fails in 32 bits is tried in 64."""
+
+    def checked(*arrays: NDArray[Any], **settings: Any) -> Any:
+        _check_matrices(name, arrays[0], square)
+        is_narrow = all(x.dtype.char in "fF" for x in arrays)
+        if is_narrow and min(arrays[0].shape[-2:]) > MAX_WIDENED_SIDE:
+            with suppress(np.linalg.LinAlgError):
+                return compute(*arrays, **settings)
+        widened = [x.astype(np.result_type(x, np.float64), copy=False) for x in arrays]
+        return compute(*widened, **settings)
+
+    return HostOp(name, checked, *rules, **options)
+
+
+def _lapack(routine: str, failure: str, *arrays: NDArray[Any]) -> Any:
+    """One of the gufuncs behind `numpy.linalg`, whose own functions widen all to 64 bits."""
+    try:
+        with np.errstate(invalid="raise"):
+            return getattr(_umath_linalg, routine)(*arrays)
+    except FloatingPointError:
+        raise np.linalg.LinAlgError(failure) from None
 
 
 def svd(a: NDArray[Any], full_matrices: bool = True) -> Any:
     """NaNs for a matrix with an infinity, on which LAPACK would iterate for ever."""
-    is_infinite = np.isinf(a).any(axis=(-2, -1))
-    factors = np.linalg.svd(np.where(is_infinite[..., None, None], 0, a), full_matrices)
+    is_infinite, routine = np.isinf(a).any(axis=(-2, -1)), "svd_f" if full_matrices else "svd_s"
+    factors = _lapack(routine, "SVD did not converge", np.where(is_infinite[..., None, None], 0, a))
     for factor in factors:
         factor[is_infinite] = np.nan
     return factors
@@ -64,7 +87,8 @@ def _inverse_rule(grad: Planar, a: Planar, inverse: Planar) -> Planar:
     return -(inverse.adjoint @ grad @ inverse.adjoint)
 
 
-INVERSE = matrix_op("inv", np.linalg.inv, _inverse_rule)
+_invert = partial(_lapack, "inv", "Singular matrix")
+INVERSE = matrix_op("inv", _invert, _inverse_rule, kernel="inverse", takes_float32=True)
 
 
 def _with_inverse(run: Callable[..., Any], a: Any, *others: Any) -> Any:
@@ -91,12 +115,13 @@ def _cofactors_rule(grad: Planar, a: Planar, cofactors: Planar, inverse: Planar)
     return inverse.adjoint * trace - cofactors @ grad.transposed @ inverse.adjoint
 
 
-COFACTORS = matrix_op("det", _cofactors, _cofactors_rule, _with_inverse)
+COFACTORS = matrix_op("det", _cofactors, _cofactors_rule, _with_inverse, kernel="cofactors")
 DETERMINANT = matrix_op(
     "det",
     np.linalg.det,
     lambda grad, a, determinant, cofactors: _scaled(cofactors.conjugate, grad),
     lambda run, a, determinant: run(COFACTORS, a),
+    kernel="determinant",
 )
 
 
@@ -108,27 +133,64 @@ def _log_determinant_rule(
     return _scaled(inverse.adjoint, grad)
 
 
-LOG_DETERMINANT = matrix_op("slogdet", np.linalg.slogdet, _log_determinant_rule, _with_inverse)
+LOG_DETERMINANT = matrix_op(
+    "slogdet",
+    _umath_linalg.slogdet,
+    _log_determinant_rule,
+    _with_inverse,
+    kernel="log_determinant",
+    takes_float32=True,
+)
 """The sign, and the logarithm of the absolute value."""
 
 
-def _solve(a: NDArray[Any], b: NDArray[Any]) -> Any:
+def _check_system(a: NDArray[Any], b: NDArray[Any]) -> None:
     if b.shape[-2] != a.shape[-1]:
         raise ShapeError(f"solve cannot match shape {list(a.shape)} with {list(b.shape)}.")
     broadcast_shapes("solve", a.shape[:-2], b.shape[:-2])
-    return np.linalg.solve(a, b)
 
 
-def _solve_rule(
-    grad: Planar, a: Planar, b: Planar, solution: Planar, inverse: Planar
-) -> tuple[Planar, Planar]:
-    by_b = inverse.adjoint @ grad
-    by_a = -(by_b @ solution.adjoint)
-    return by_a.map(lambda x: sum_to(x, a.real.shape)), by_b.map(lambda x: sum_to(x, b.real.shape))
+@cache
+def solver(*, upper: bool | None = None, unit: bool = False, adjoint: bool = False) -> HostOp:
+    """The `x` with `a @ x == b`, or with the `adjoint` of `a`. All three are matrices.
+
+    Given `upper`, only that triangle of `a` counts, and with `unit` its diagonal counts as ones.
+    """
+
+    def compute(a: NDArray[Any], b: NDArray[Any]) -> Any:
+        _check_system(a, b)
+        if upper is not None:
+            a = np.triu(a, int(unit)) if upper else np.tril(a, -int(unit))
+            a = a + np.eye(a.shape[-1], dtype=a.dtype) if unit else a
+        a = a.conj().mT if adjoint else a
+        if upper == adjoint:  # backwards a lower triangle is an upper one, which needs no pivots
+            flipped = _lapack("solve", "Singular matrix", a[..., ::-1, ::-1], b[..., ::-1, :])
+            return flipped[..., ::-1, :]
+        return _lapack("solve", "Singular matrix", a, b)
+
+    def rule(grad: Planar, a: Planar, b: Planar, x: Planar, by_b: Planar) -> tuple[Planar, Planar]:
+        by_a = -(x @ by_b.adjoint if adjoint else by_b @ x.adjoint)
+        by_a = by_a.map(lambda part: sum_to(part, a.real.shape))
+        if upper is not None:
+            by_a = by_a.map(partial(triangle, offset=unit * (1 if upper else -1), upper=upper))
+        return by_a, by_b.map(lambda part: sum_to(part, b.real.shape))
+
+    def residuals(run: Callable[..., Any], a: Any, b: Any, grad: Any) -> Any:
+        return run(solver(upper=upper, unit=unit, adjoint=not adjoint), a, grad)
+
+    return matrix_op(
+        "solve",
+        compute,
+        rule,
+        residuals,
+        kernel="solve" if upper is None else "solve_triangular",
+        fixed=(("upper", upper), ("unit", unit), ("adjoint", adjoint)),
+        takes_float32=True,
+        solves_for_gradient=True,
+    )
 
 
-SOLVE = matrix_op("solve", _solve, _solve_rule, _with_inverse)
-"""The second operand is matrices too."""
+SOLVE = solver()
 
 
 def _pseudo_inverse(a: NDArray[Any], *, relative: Any, absolute: Any = 0) -> Any:
@@ -145,7 +207,9 @@ def _pseudo_inverse_rule(grad: Planar, a: Planar, inverse: Planar) -> Planar:
     return _inverse_rule(grad, a, inverse) + outside
 
 
-PSEUDO_INVERSE = matrix_op("pinv", _pseudo_inverse, _pseudo_inverse_rule, square=False)
+PSEUDO_INVERSE = matrix_op(
+    "pinv", _pseudo_inverse, _pseudo_inverse_rule, square=False, takes_float32=True
+)
 
 
 def or_zeros(grad: Grad, like: Planar) -> Planar:
@@ -190,27 +254,35 @@ def _cholesky_rule(grad: Planar, a: Planar, factor: Planar, inverse: Planar) -> 
 
 
 def _cholesky(a: NDArray[Any]) -> Any:
-    factor = np.linalg.cholesky(a)
-    if np.isnan(factor).any():  # which not every LAPACK notices
-        raise np.linalg.LinAlgError("Matrix is not positive definite")
+    failure = "Matrix is not positive definite"
+    factor = _lapack("cholesky_lo", failure, a)
+    if np.isnan(factor.diagonal(0, -2, -1)).any():  # which not every LAPACK notices
+        raise np.linalg.LinAlgError(failure)
     return factor
 
 
 CHOLESKY = matrix_op(
-    "cholesky", _cholesky, _cholesky_rule, lambda run, a, factor: run(INVERSE, factor)
+    "cholesky",
+    _cholesky,
+    _cholesky_rule,
+    lambda run, a, factor: run(INVERSE, factor),
+    kernel="cholesky",
+    takes_float32=True,
 )
 
 
 def _leading_inverse(r: NDArray[Any]) -> Any:
     side = min(r.shape[-2:])
-    return np.linalg.inv(r[..., :side, :side])
+    return _invert(r[..., :side, :side])
 
 
 def _leading_inverse_rule(grad: Planar, r: Planar, inverse: Planar) -> Planar:
     return resized(_inverse_rule(grad, r, inverse), *r.real.shape[-2:])
 
 
-LEADING_INVERSE = matrix_op("qr", _leading_inverse, _leading_inverse_rule, square=False)
+LEADING_INVERSE = matrix_op(
+    "qr", _leading_inverse, _leading_inverse_rule, square=False, takes_float32=True
+)
 
 
 def _qr_rule(by_q: Grad, by_r: Grad, a: Planar, q: Planar, r: Planar, inverse: Planar) -> Planar:
@@ -228,7 +300,12 @@ def _qr_rule(by_q: Grad, by_r: Grad, a: Planar, q: Planar, r: Planar, inverse: P
 
 
 QR = matrix_op(
-    "qr", np.linalg.qr, _qr_rule, lambda run, a, q, r, **_: run(LEADING_INVERSE, r), square=False
+    "qr",
+    np.linalg.qr,
+    _qr_rule,
+    lambda run, a, q, r, **_: run(LEADING_INVERSE, r),
+    square=False,
+    kernel="qr",
 )
 
 
@@ -269,13 +346,15 @@ def _values_rule(grad: Planar, u: Planar, vh: Planar) -> Planar:
     return (resized(u, rows, count) * _row(grad)) @ resized(vh, count, columns)
 
 
-SVD = matrix_op("svd", svd, _svd_rule, square=False)
+SVD = matrix_op("svd", svd, _svd_rule, square=False, kernel="svd", takes_float32=True)
 SINGULAR_VALUES = matrix_op(
     "svdvals",
-    np.linalg.svdvals,
+    partial(_lapack, "svd", "SVD did not converge"),
     lambda grad, a, values, u, _, vh: _values_rule(grad, u, vh),
     lambda run, a, values: run(SVD, a, full_matrices=False),
     square=False,
+    kernel="singular_values",
+    takes_float32=True,
 )
 
 
@@ -289,7 +368,19 @@ def _eigh_rule(
     return vectors @ inner @ vectors.adjoint
 
 
-EIGH = matrix_op("eigh", np.linalg.eigh, _eigh_rule)
+def _hermitian(routine: str, a: NDArray[Any], UPLO: str = "L") -> Any:  # noqa: N803
+    return _lapack(f"{routine}_{'lo' if UPLO == 'L' else 'up'}", "Eigenvalues did not converge", a)
+
+
+EIGH = matrix_op("eigh", partial(_hermitian, "eigh"), _eigh_rule, kernel="eigh", takes_float32=True)
+EIGENVALUES = matrix_op(
+    "eigh",
+    partial(_hermitian, "eigvalsh"),
+    lambda grad, a, values, _, vectors: (vectors * _row(grad)) @ vectors.adjoint,
+    lambda run, a, values, **settings: run(EIGH, a, **settings),
+    kernel="eigenvalues",
+    takes_float32=True,
+)
 
 
 def _eig_rule(
@@ -311,8 +402,10 @@ EIG = matrix_op("eig", _eig, _eig_rule, lambda run, a, _, vectors: run(INVERSE, 
 """Its results are complex, also for a real matrix."""
 
 
-_TERMS = 18
-"""Of the exponential series. With a norm of at most 1, the rest is below float64's rounding."""
+_TERMS = {FLOAT32: 12, FLOAT64: 20}
+"""Of the exponential series. With a norm of at most 1, the rest is below that dtype's rounding."""
+_POWERS = 4
+"""The series is a polynomial in this power, whose coefficients are sums of the lower ones."""
 
 
 def _identity_like(x: Node) -> Planar:
@@ -359,9 +452,14 @@ def matrix_exp(real: Node, imag: Node | None, *, squarings: int) -> tuple[Node, 
     """The series of each matrix scaled down, squared as often as that one was halved."""
     x = Planar(real, imag).map(lambda part: part.cast(FLOAT64))
     counts, unit = _squarings(x), _identity_like(x.real)
-    small, result = x * 0.5**counts, unit
-    for term in range(_TERMS, 0, -1):
-        result = unit + small @ result * (1 / term)
+    powers, terms = [unit, x * 0.5**counts], _TERMS[real.dtype.working]
+    while len(powers) <= _POWERS:
+        powers.append(powers[-1] @ powers[1])
+    result = powers[-1] * (1 / math.factorial(terms))
+    for first in reversed(range(0, terms, _POWERS)):  # Paterson and Stockmeyer's (1973) scheme
+        for n in range(_POWERS):
+            result += powers[n] * (1 / math.factorial(first + n))
+        result = result @ powers[-1] if first else result
     for done in range(squarings):
         is_due = (counts > done).cast(FLOAT64)
         result = result @ (result * is_due + unit * (1 - is_due))

@@ -80,7 +80,7 @@ def _lu_residuals(run: Callable[..., Any], a: Any, _: Any, lower: Any, upper: An
     return *run(LEADING_INVERSE, lower), *run(LEADING_INVERSE, upper)
 
 
-LU = matrix_op("lu", _lu, _lu_rule, _lu_residuals, square=False)
+LU = matrix_op("lu", _lu, _lu_rule, _lu_residuals, square=False, kernel="lu")
 """`P`, `L` and `U`, and LAPACK's pivots as floats. Its gradient needs full rank."""
 
 

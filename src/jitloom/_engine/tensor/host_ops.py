@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
+from jitloom._engine.backends.base import LOCK, HostKernel
+from jitloom._engine.backends.memory import Memory
+from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.errors import GradientError, JitloomError
-from jitloom._engine.ir.dtypes import FLOAT32, INT32, promote
+from jitloom._engine.ir.dtypes import BOOL, FLOAT32, INT32, DType, promote
+from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import loss
 from jitloom._engine.ops.host import HostOp
 from jitloom._engine.purity import intrinsic
-from jitloom._engine.runtime.value import to_numpy
+from jitloom._engine.runtime.value import (
+    Value,
+    computed,
+    elements_of,
+    from_numpy,
+    host_array,
+    is_on_host,
+    to_numpy,
+)
 from jitloom._engine.tensor.base import TensorBase, TensorT, apply
+from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.flushing import compute
-from jitloom._engine.tensor.function import tensor_for, with_backward
+from jitloom._engine.tensor.function import dense, tensor_for, with_backward
 from jitloom._engine.tensor.tape import STOPPED
 
 Array: TypeAlias = TensorT | tuple[TensorT, TensorT]
@@ -29,20 +44,21 @@ class MatrixError(JitloomError, np.linalg.LinAlgError):
 
 @intrinsic
 def run_host_op(
-    kind: type[TensorT], op: HostOp, *operands: Array[TensorT], **settings: Any
+    kind: type[TensorT],
+    op: HostOp,
+    *operands: Array[TensorT],
+    by_columns: bool = False,
+    **settings: Any,
 ) -> list[Any]:
-    """The results, as `Array`s in the float dtype of the operands."""
+    """The results, as `Array`s in the float dtype of the operands.
+
+    `by_columns` is the layout that the caller would like matrices in.
+    """
     inputs = [part._tracked() for part in _parts(operands)]
-    dtype = reduce(promote, [value.type.dtype for value, _ in inputs])
-    dtype = dtype if dtype.is_float else FLOAT32
-    compute([value for value, _ in inputs])
     given = [isinstance(each, tuple) for each in operands]
-    arrays = _grouped([to_numpy(value).astype(np.float64) for value, _ in inputs], given)
-    results = _computed(op, arrays, settings)
-    made = [isinstance(each, tuple) for each in results]
-    with np.errstate(over="ignore"):
-        outputs = [np.array(x, dtype.numpy, ndmin=kind._has_no_0d) for x in _parts(results)]
-    values = [kind._from_numpy(array, dtype)._stored for array in outputs]
+    values, made = _results(op, [value for value, _ in inputs], given, by_columns, settings)
+    if kind._has_no_0d:
+        values = [x if x.type.shape else _value_of(to_numpy(x)[None], x.type.dtype) for x in values]
 
     def attached(own: list[TensorT]) -> list[Any]:
         """Made anew for each backward pass, since kept tensors would be a reference cycle."""
@@ -54,22 +70,95 @@ def run_host_op(
             raise GradientError(f"The gradient of {op.name} cannot be differentiated again.")
         own = [tensor_for(kind, each) for each in inputs]
         known = [*_grouped(own, given), *attached(own)]
-        known += op.residuals(partial(run_host_op, kind), *known, **settings)
+        needed = known
+        if op.solves_for_gradient:  # a complex gradient may lack a part
+            type = values[0].type
+            parts = [
+                kind._from_numpy(np.zeros(type.shape), type.dtype) if x is None else x
+                for x in seeds
+            ]
+            needed = known[: len(given)] + _grouped(parts, made)
+        known += op.residuals(partial(run_host_op, kind), *needed, **settings)
         pairs = [x if isinstance(x, tuple) else (x, None) for x in (*_grouped(seeds, made), *known)]
         grads = apply(kind, op.gradient, _parts(pairs))
         return [g for n, count in enumerate(given) for g in grads[2 * n : 2 * n + 1 + count]]
 
+    is_tracked = CONTEXT.grad_enabled and not all(node.stopped for _, node in inputs)
+    if not is_tracked and inputs[0][0].type.dtype.is_float:
+        return _grouped([kind._of(value, STOPPED) for value in values], made)
     return attached([tensor_for(kind, each) for each in inputs])
 
 
-def _computed(op: HostOp, arrays: list[Any], settings: dict[str, Any]) -> list[Any]:
+def _results(
+    op: HostOp, operands: list[Value], is_complex: list[bool], by_columns: bool, settings: Any
+) -> tuple[list[Value], list[bool]]:
+    """The parts of the results, and which results are complex."""
+    dtypes = {value.type.dtype for value in operands}
+    dtype = reduce(promote, dtypes)
+    dtype = dtype if dtype.is_float else FLOAT32
+    compute(operands)
+    suits_kernel = op.kernel and dtypes == {dtype.working} and not any(is_complex)
+    if suits_kernel and (values := _by_kernel(op, operands, by_columns, settings)):
+        return values, [False] * len(values)
+    precision = dtype.working.numpy if op.takes_float32 else np.float64
+    arrays = [elements_of(value).astype(precision, copy=False) for value in operands]
+    results = _computed(op, _grouped(arrays, is_complex), settings)
+    with np.errstate(over="ignore"):
+        values = [_value_of(np.asarray(x), dtype) for x in _parts(results)]
+    return values, [isinstance(each, tuple) for each in results]
+
+
+def _value_of(array: NDArray[Any], dtype: DType) -> Value:
+    return from_numpy(array, dtype, PLACEMENT.device)
+
+
+_KERNELS: BoundedCache[object, HostKernel | None] = BoundedCache(1024)
+
+
+def _by_kernel(op: HostOp, operands: list[Value], by_columns: bool, settings: Any) -> list[Value]:
+    """Empty if the device has no kernel for these operands."""
+    device, layouts = PLACEMENT.device, tuple([(x.type, x.order) for x in operands])
+    key = device, op.kernel, op.fixed, layouts, by_columns, *settings.items()
+    try:
+        kernel = _KERNELS[key]
+    except KeyError:
+        with LOCK:
+            both = dict(op.fixed, **settings)
+            kernel = _KERNELS.put(
+                key, device.host_kernel(op.kernel or "", layouts, both, by_columns)
+            )
+    if kernel is None:
+        return []
+    pairs = zip(operands, kernel.orders, strict=True)
+    if any(x.order != order or not is_on_host(x) for x, order in pairs):
+        return _by_kernel(op, dense(operands, device), by_columns, settings)
+    memories: list[Memory] = []
+    with LOCK:
+        kernel.run([x.memory for x in operands], memories.extend)
+    values = [
+        computed(memory, type, order, device)
+        for memory, (type, order) in zip(memories, kernel.results, strict=False)
+    ]
+    is_left = device.read(memories[-1], BOOL, math.prod(kernel.batch)).reshape(kernel.batch)
+    if np.count_nonzero(is_left):
+        arrays = [host_array(x) for x in operands]
+        chosen = [np.broadcast_to(x, kernel.batch + x.shape[-2:])[is_left] for x in arrays]
+        results = _computed(op, [x.astype(np.float64) for x in chosen], settings, arrays[0].shape)
+        with np.errstate(over="ignore"):
+            for value, result in zip(values, results, strict=True):
+                host_array(value)[is_left] = result
+    return values
+
+
+def _computed(op: HostOp, arrays: list[Any], settings: Any, shape: Shape = ()) -> list[Any]:
+    """`shape` is the one to report, if not the first operand's."""
     try:
         with np.errstate(all="ignore"):
             joined = [x[0] + 1j * x[1] if isinstance(x, tuple) else x for x in arrays]
             results = op.compute(*joined, **settings)
     except np.linalg.LinAlgError as error:
-        shape = list(_parts(arrays)[0].shape)
-        raise MatrixError(f"{op.name} of shape {shape} failed: {error}.") from None
+        shape = shape or _parts(arrays)[0].shape
+        raise MatrixError(f"{op.name} of shape {list(shape)} failed: {error}.") from None
     listed = results if isinstance(results, tuple) else (results,)
     return [(x.real, x.imag) if np.iscomplexobj(x) else x for x in listed]
 

@@ -23,7 +23,9 @@ def call_host_op(op: HostOp, *operands: Tensor, **settings: Any) -> list[Tensor]
             raise DTypeError(f"{op.name} takes floats or complex numbers, not {x.dtype}.")
     if any(x.is_meta for x in operands):
         return _on_meta(op, operands, settings)
-    results = run_host_op(Tensor, op, *[x._parts or x for x in operands], **settings)
+    results = run_host_op(
+        Tensor, op, *[x._parts or x for x in operands], by_columns=True, **settings
+    )
     tensors = [Tensor._from_parts(*x) if isinstance(x, tuple) else x for x in results]
     saved = tensors[:1] if op is LOG_DETERMINANT else tensors  # of which only the sign
     return [saving(op.name, x, *saved) for x in tensors]
