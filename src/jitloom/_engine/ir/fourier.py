@@ -11,7 +11,7 @@ from jitloom._engine.ir.dtypes import FLOAT64, INT32, INT64, DType
 from jitloom._engine.ir.elementwise import COS, where
 from jitloom._engine.ir.expr import Axis, Index
 from jitloom._engine.ir.node import Gradients, Node, Primitive
-from jitloom._engine.ir.reindex import index
+from jitloom._engine.ir.reindex import along_leading_axes, index
 
 Half: TypeAlias = Literal["input", "output"] | None
 """The side that has only the frequencies from 0 up. The other side is then real."""
@@ -35,6 +35,8 @@ class Fourier(Primitive):
 
     def gradient(self, grad: Node, out: Node, *args: Node) -> Gradients:
         return (grad,)
+
+    batched = along_leading_axes
 
 
 def cosine(space: Sequence[Axis], steps: Index, period: int, quarters: Index, dtype: DType) -> Node:

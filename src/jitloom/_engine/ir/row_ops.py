@@ -12,13 +12,13 @@ from jitloom._engine.ir.reindex import along_leading_axes, reindex
 
 @dataclass(frozen=True)
 class PrefixReduce(Primitive):
-    """The inclusive prefix sum ("add") or product ("mul") along the last axis."""
+    """The inclusive scan by "add", "mul", "maximum" or "minimum" along the last axis."""
 
     op: str
 
     def gradient(self, grad: Node, out: Node, *args: Node) -> Gradients:
         if self.op != "add":
-            raise NotImplementedError("A prefix product's gradient is declared by its composite.")
+            raise NotImplementedError("This scan's gradient is declared by its composite.")
         return (_reversed(prefix_reduce("add", _reversed(grad))),)
 
     def tangent(self, tangents: Gradients, out: Node, *args: Node) -> Node | None:
