@@ -100,7 +100,6 @@ def test_a_sparse_tensor_stays_sparse(writer, reader, layout, count):
 @pytest.mark.parametrize(
     "encode",
     [
-        lambda x: x.to_sparse_bsr((1, 1)),
         lambda x: x.to_sparse(1),
         lambda x: real_torch.quantize_per_tensor(x, 0.5, 0, real_torch.qint8),
     ],

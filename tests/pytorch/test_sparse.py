@@ -20,7 +20,7 @@ csr.t().ccol_indices(), csr.transpose(0, -1).row_indices(), str(csr.t().layout),
 [(s := m.detach().to_sparse_csc()).ccol_indices(), s.row_indices(), s.values(), s.to_sparse_csr().col_indices()]
 [(s := torch.sparse_csc_tensor(torch.tensor(STARTS).int(), torch.tensor(COLUMNS).int(), [1, 2, 3, 4])).to_dense(), s.row_indices()]
 [(s := torch.sparse_coo_tensor([[1, 0, 1], [2, 0, 2]], [1.0, 2, 3]).to_sparse_csr()).crow_indices(), s.values()]
-csr @ x, csr.mm(x), torch.sparse.mm(csr, x), csr.detach() @ x[:, 0], m[:, :3] @ csr.detach()
+csr @ x, torch.mm(csr, x), torch.sparse.mm(csr, x), csr.detach() @ x[:, 0], m[:, :3] @ csr.detach()
 torch.mm(m.to_sparse(), x), m.to_sparse_csr() @ x
 torch.sparse.mm(m.to_sparse(), x), torch.sparse.addmm(x[:3], m.to_sparse_csr(), x, beta=2, alpha=3)
 [torch.sparse.mm(csr, x, reduce) for reduce in ("sum", "mean", "amax", "amin")]

@@ -278,10 +278,8 @@ def lu_solve(
 
 @public()
 def ldl_factor_ex(A: Tensor, *, hermitian: bool = False, check_errors: bool = False) -> Any:
-    """Of the lower triangle of a real symmetric matrix, which is `hermitian` either way."""
-    if A.is_complex():
-        raise unsupported("ldl_factor for complex tensors")
-    factors, pivots, info = call_host_op(pivoted_factors.LDL, A.detach())
+    """Of the lower triangle of a symmetric matrix, or of a `hermitian` one."""
+    factors, pivots, info = call_host_op(pivoted_factors.LDL, A.detach(), hermitian=bool(hermitian))
     if check_errors and info.any():
         raise LinAlgError(f"ldl_factor of shape {list(A.shape)} failed: a pivot is zero.")
     return return_types.linalg_ldl_factor_ex(column_major(factors), pivots.int(), info.int())
@@ -298,11 +296,10 @@ def ldl_factor(A: Tensor, *, hermitian: bool = False) -> Any:
 @public()
 def ldl_solve(LD: Tensor, pivots: Tensor, B: Tensor, *, hermitian: bool = False) -> Tensor:
     """`solve` for the matrix that `ldl_factor` factorised, which it multiplies out again."""
-    if LD.is_complex():
-        raise unsupported("ldl_solve for complex tensors")
     if pivots.shape != LD.shape[:-1]:
         raise ShapeError(f"Factors of {list(LD.shape)} cannot have pivots of {list(pivots.shape)}.")
-    (matrix,) = call_host_op(pivoted_factors.FROM_LDL, LD.detach().double(), pivots.double())
+    operands = LD.detach(), pivots.double()
+    (matrix,) = call_host_op(pivoted_factors.FROM_LDL, *operands, hermitian=bool(hermitian))
     return _solved(matrix.to(LD.dtype), B.detach(), True)
 
 

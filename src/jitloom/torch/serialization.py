@@ -125,7 +125,7 @@ def _refuse(what: str, *_: Any) -> NoReturn:
 
 def _sparse(layout: Any, parts: Any) -> Any:
     if layout not in ("sparse_coo", "sparse_csr", "sparse_csc"):
-        _refuse("a block sparse tensor")
+        raise CheckpointError("It has a sparse tensor in a layout other than COO, CSR or CSC.")
     count = 2 if layout == "sparse_coo" else 3
     if len(parts) <= count or not all(isinstance(part, Tensor) for part in parts[:count]):
         raise damaged("a sparse tensor has no indices or values")

@@ -39,6 +39,11 @@ PERMUTATION = HostOp("lu_unpack", _permutation)
 _LU_BLOCK = 32
 
 
+def _size(x: NDArray[Any]) -> Any:
+    """What LAPACK chooses pivots by."""
+    return abs(x.real) + abs(x.imag)
+
+
 def _lu(a: NDArray[Any]) -> Any:
     """With partial pivoting, by blocks of columns, so that most of the work is in products."""
     *batch, rows, columns = a.shape
@@ -47,7 +52,7 @@ def _lu(a: NDArray[Any]) -> Any:
     for start in range(0, count, _LU_BLOCK):
         stop = min(start + _LU_BLOCK, count)
         for k in range(start, stop):
-            other = k + (abs(work[:, k:, k].real) + abs(work[:, k:, k].imag)).argmax(-1)
+            other = k + _size(work[:, k:, k]).argmax(-1)
             work[each, k], work[each, other] = work[each, other], work[each, k]
             pivots[:, k], pivot = other + 1, work[:, k, k, None]
             work[:, k + 1 :, k] /= np.where(pivot == 0, 1, pivot)
@@ -92,21 +97,30 @@ def _swap_symmetric(a: NDArray[Any], first: int, second: int) -> None:
     a[:, [first, second]] = a[:, [second, first]]
 
 
+def _mirrored(a: NDArray[Any], hermitian: bool) -> Any:
+    return a.mT.conj() if hermitian else a.mT
+
+
+def _from_lower(a: NDArray[Any], hermitian: bool) -> Any:
+    whole = np.tril(a) + _mirrored(np.tril(a, -1), hermitian)
+    return np.where(np.eye(a.shape[-1]), whole.real, whole) if hermitian else whole
+
+
 def _bunch_kaufman_pivot(a: NDArray[Any]) -> tuple[int, int]:
     """The size of the next diagonal block, and the row that becomes its last."""
-    sizes = abs(a[1:, 0])
+    sizes = _size(a[1:, 0])
     greatest = sizes.max(initial=0)
-    if not abs(a[0, 0]) < _PIVOT_GROWTH * greatest:
+    if not _size(a[0, 0]) < _PIVOT_GROWTH * greatest:
         return 1, 0
     row = 1 + int(sizes.argmax())
-    rival = np.delete(abs(a[row]), row).max()
-    if abs(a[0, 0]) >= _PIVOT_GROWTH * greatest * (greatest / rival):
+    rival = np.delete(_size(a[row]), row).max()
+    if _size(a[0, 0]) >= _PIVOT_GROWTH * greatest * (greatest / rival):
         return 1, 0
-    return 1 if abs(a[row, row]) >= _PIVOT_GROWTH * rival else 2, row
+    return 1 if _size(a[row, row]) >= _PIVOT_GROWTH * rival else 2, row
 
 
-def _ldl(a: NDArray[Any]) -> Any:
-    work, pivots = np.tril(a) + np.tril(a, -1).mT, np.empty(a.shape[:-1])
+def _ldl(a: NDArray[Any], *, hermitian: bool) -> Any:
+    work, pivots = _from_lower(a, hermitian), np.empty(a.shape[:-1])
     info = np.zeros(a.shape[:-2])
     for each in np.ndindex(a.shape[:-2]):
         k = 0
@@ -120,11 +134,11 @@ def _ldl(a: NDArray[Any]) -> Any:
             else:
                 info[each] = info[each] or k + 1
             k += size
-    return np.tril(work), pivots, info
+    return np.tril(_from_lower(work, hermitian)), pivots, info
 
 
-def _from_ldl(factors: NDArray[Any], pivots: NDArray[Any]) -> Any:
-    work = np.tril(factors) + np.tril(factors, -1).mT
+def _from_ldl(factors: NDArray[Any], pivots: NDArray[Any], *, hermitian: bool) -> Any:
+    work = _from_lower(factors, hermitian)
     if not ((abs(pivots) >= 1) & (abs(pivots) <= factors.shape[-1])).all():
         raise ShapeError(f"The pivots of ldl_solve are out of range for {factors.shape[-1]} rows.")
     for each in np.ndindex(factors.shape[:-2]):
@@ -136,14 +150,14 @@ def _from_ldl(factors: NDArray[Any], pivots: NDArray[Any]) -> Any:
             if not 0 <= k < abs(pivot):
                 raise ShapeError(f"ldl_factor cannot have given the pivots {pivots[each]}.")
             rest = work[each][k:, k:]
-            rest[:size, size:] = rest[:size, :size] @ rest[size:, :size].T
+            rest[:size, size:] = rest[:size, :size] @ _mirrored(rest[size:, :size], hermitian)
             rest[size:, size:] += rest[size:, :size] @ rest[:size, size:]
-            rest[size:, :size] = rest[:size, size:].T
+            rest[size:, :size] = _mirrored(rest[:size, size:], hermitian)
             _swap_symmetric(rest, size - 1, abs(pivot) - 1 - k)
     return work
 
 
 LDL = matrix_op("ldl_factor", _ldl)
-"""Of real symmetric matrices, as LAPACK's `sytrf`: the packed factors, the pivots and `info`."""
+"""As LAPACK's `sytrf`, or `hetrf` if `hermitian`: the packed factors, the pivots and `info`."""
 FROM_LDL = matrix_op("ldl_solve", _from_ldl)
 """The matrices that `LDL` factorised."""

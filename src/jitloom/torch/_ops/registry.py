@@ -105,7 +105,7 @@ def _wrap(plain: Function, name: str) -> Function:
             if device is not None:
                 return with_default(device, call, args, keywords)
         if starts_with_tensor and args and not isinstance(args[0], Tensor):
-            if getattr(args[0], "is_sparse", False):
+            if hasattr(args[0], "_nnz"):  # a sparse tensor
                 return getattr(args[0], name)(*args[1:], **keywords)
             args = _number_first(plain, name, *args)
         if scales and len(args) == plain.__code__.co_argcount + len(scales):

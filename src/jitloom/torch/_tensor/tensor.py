@@ -97,7 +97,7 @@ class Tensor(TensorMethods):
     """Of a base: whether its storage was made in inference mode."""
 
     layout = dtypes.strided
-    is_sparse = is_quantized = is_nested = is_mkldnn = is_mps = is_xpu = False
+    is_sparse = is_sparse_csr = is_quantized = is_nested = is_mkldnn = is_mps = is_xpu = False
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         """`Tensor(2, 3)` or `Tensor(data)`, in the default dtype."""
@@ -380,5 +380,5 @@ declare_absent(
     "dim_order indices int_repr is_coalesced "
     "map_ module_load "
     "qscheme record_stream sparse_dim sparse_mask storage to_mkldnn "
-    "to_sparse_coo to_sparse_csr values xpu",
+    "values xpu",
 )
