@@ -98,6 +98,7 @@ GENERATOR = ours.Generator()
 DRAWS = {
     "rand": lambda x: x * ours.rand(8),
     "generator": lambda x: x * ours.randn(8, generator=GENERATOR),
+    "on the host": lambda x: ours.poisson(x * 9) + ours.distributions.Gamma(x, 1.0).sample(),
     "dropout": lambda x: ours.nn.functional.dropout(x.repeat(4)),
     "attention": lambda x: ours.nn.functional.scaled_dot_product_attention(
         *[x.expand(8, 8)] * 3, dropout_p=0.5

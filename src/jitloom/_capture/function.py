@@ -37,11 +37,13 @@ from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import DistributedError, GradientError, JitloomError
 from jitloom._engine.ir.capture import CAPTURES, capturing
+from jitloom._engine.runtime.batched import TRANSFORMS
 from jitloom._engine.runtime.collectives import collective_count
 from jitloom._engine.runtime.executable import OBSERVERS
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
+from jitloom._engine.tensor.vmap import is_transforming
 from jitloom._pickle_paths import stored
 
 
@@ -160,6 +162,9 @@ _ABORTS = (
 """What a replay's host code may raise. The function then runs itself, for a true traceback."""
 _SIGNALS = frozenset((GuardMiss, Fallback, DryRun))
 """What may come back in place of the function's result."""
+_IN_TRANSFORM = Fallback(
+    "it is called inside vmap or jvp; convert the transformed function instead"
+)
 _recent = LIVE_TENSORS.recent
 
 
@@ -211,6 +216,8 @@ class StaticFunction(Diagnostics, Converted):
             return self.__wrapped__(*args, **keywords)
         if self._specs:
             self._check_arguments(args, keywords)
+        if TRANSFORMS and is_transforming():
+            return self._run_lazily(_IN_TRANSFORM, args, keywords)
         with self._in_job((args, keywords)) if WORLD.is_active else LOCK:
             if len(_recent) > LIVE_TENSORS.deadline:
                 LIVE_TENSORS.auto_flush()

@@ -25,6 +25,7 @@ from jitloom._engine.ops.checks import check_choice, check_shape
 from jitloom._engine.purity import impure, pure
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.storage import borrow
+from jitloom._engine.tensor.vmap import reduce_slices
 from jitloom._jittor.arguments import (
     DTypeLike,
     check_fits,
@@ -33,7 +34,7 @@ from jitloom._jittor.arguments import (
     ints,
     shape_and_dtype,
 )
-from jitloom._jittor.methods.base import NanoString
+from jitloom._jittor.methods.base import NanoString, stream
 from jitloom._jittor.var import Var, VarLike, as_var, copy_of, draw, filled, record
 
 bool_: NanoString[Var] = NanoString("bool")
@@ -197,8 +198,8 @@ def randint(
         raise ValueError(f"randint needs low < high, but got {low} and {high}.")
     check_fits("randint", low, high - 1, target)
     check_shape("randint", extents)
-    stream = GENERATOR.take(math.prod(extents))
-    return record(random_ops.randint, *stream, low, high - 1, shape=extents, dtype=target)
+    drawn = stream(math.prod(extents))
+    return record(random_ops.randint, *drawn, low, high - 1, shape=extents, dtype=target)
 
 
 def randint_like(x: Var, low: int, high: int | None = None) -> Var:
@@ -212,7 +213,7 @@ def randperm(n: int, dtype: DTypeLike = "int32") -> Var:
     count = operator.index(n)
     check_shape("randperm", [count])
     target = index_dtype("randperm", dtype, count)
-    return record(random_ops.randperm, *GENERATOR.take(count), count=count, dtype=target)
+    return record(random_ops.randperm, *stream(count), count=count, dtype=target)
 
 
 @pure
@@ -239,14 +240,14 @@ def bernoulli(input: VarLike) -> Var:
     x = as_var(input)
     if not x.dtype.is_float():
         raise DTypeError(f"bernoulli takes probabilities as floats, but got {x.dtype}.")
-    return record(random_ops.bernoulli, *GENERATOR.take(x.numel()), x)
+    return record(random_ops.bernoulli, *stream(x.numel()), x)
 
 
 def multinomial(weights: VarLike, num_samples: int, replacement: bool = False) -> Var:
     """Positions on the last axis, drawn in proportion to `weights`, which are checked at once."""
     x, count = as_var(weights), operator.index(num_samples)
     check_shape("multinomial", [count])
-    choices = record(random_ops.min_positive_count, x).item()
+    choices = reduce_slices("minimum", record(random_ops.min_positive_count, x)).item()
     if choices < 0:
         raise ValueError("multinomial got a weight that is negative, infinite or NaN.")
     if choices < (1 if replacement else count):
@@ -254,10 +255,10 @@ def multinomial(weights: VarLike, num_samples: int, replacement: bool = False) -
             f"multinomial cannot draw {count} from a row of {choices} positive weights."
         )
     if replacement or count == 1:
-        op, stream = random_ops.multinomial, GENERATOR.take(x.shape[:-1].numel() * count)
+        op, drawn = random_ops.multinomial, stream(x.shape[:-1].numel() * count)
     else:
-        op, stream = random_ops.multinomial_without_replacement, GENERATOR.take(x.numel())
-    return record(op, *stream, x, count=count, dtype=INT32)
+        op, drawn = random_ops.multinomial_without_replacement, stream(x.numel())
+    return record(op, *drawn, x, count=count, dtype=INT32)
 
 
 def seed(seed: int) -> None:

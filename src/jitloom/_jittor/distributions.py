@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ops import distributions, indexing, special
-from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.host_ops import run_host_op
 from jitloom._jittor.arguments import ints
 from jitloom._jittor.array_ops import finfo, igamma
 from jitloom._jittor.creation import arange, bernoulli, draw_shape, multinomial, normal, rand
 from jitloom._jittor.functions import ternary
+from jitloom._jittor.methods.base import stream
 from jitloom._jittor.var import Var, VarLike, as_var, record, record_all
 
 __all__ = ["GammaDistribution", "Normal", "Uniform", "kl_divergence"]
@@ -103,7 +103,7 @@ class GammaDistribution(_Distribution):
     def sample(self, shape: Any = None) -> Var:
         """Gradients reach both parameters through the result. It is drawn at once, on the host."""
         shapes = self.concentration.broadcast(draw_shape("sample", shape, *self._parameters()))
-        how = {"stream": GENERATOR.take(1), "least": finfo(shapes.dtype).tiny}
+        how = {"stream": stream(1), "least": finfo(shapes.dtype).tiny}
         drawn: Var = run_host_op(Var, special.STANDARD_GAMMA, shapes, **how)[0]
         return drawn / self.rate
 

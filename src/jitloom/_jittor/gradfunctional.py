@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitloom._engine.errors import GradientError, ShapeError
-from jitloom._engine.tensor.backward import gradients
+from jitloom._engine.layers.transforms import tangents_from, tangents_of, unreached
+from jitloom._engine.tensor.backward import propagate
 from jitloom._engine.tensor.function import tensor_for
 from jitloom._jittor.creation import ones_like, zeros_like
 from jitloom._jittor.flags import enable_grad
@@ -28,9 +29,10 @@ def vjp(
     """
     with enable_grad():
         own = _own_inputs("vjp", inputs, create_graph)
-        result = func(*own)
+        result = func(*[x.clone() for x in own])
         outputs = _listed("vjp", result)
-        products = _pullback(outputs, _vectors("vjp", v, outputs), own, "an input", strict)
+        vectors = _vectors("vjp", v, outputs)
+        products = _pullback(outputs, own, vectors, is_taped=create_graph, strict=strict)
     return _shaped(outputs, result, create_graph), _shaped(products, inputs, create_graph)
 
 
@@ -48,12 +50,9 @@ def jvp(
     """
     with enable_grad():
         own = _own_inputs("jvp", inputs, create_graph)
-        tangents, result = _vectors("jvp", v, own), func(*own)
+        tangents, result = _vectors("jvp", v, own), func(*[x.clone() for x in own])
         outputs = _listed("jvp", result)
-        # The VJP is linear in its vector, so its gradient with respect to that is the JVP.
-        probes = [zeros_like(output).start_grad() for output in outputs]
-        pulled = _pullback(outputs, probes, own, "an input", strict)
-        products = _pullback(pulled, tangents, probes, "a result", strict)
+        products = _pushforward(outputs, own, tangents, is_taped=create_graph, strict=strict)
     return _shaped(outputs, result, create_graph), _shaped(products, result, create_graph)
 
 
@@ -78,23 +77,50 @@ def _vectors(who: str, v: Any, like: list[Var]) -> list[Var]:
     vectors = [] if v is None else _listed(who, v)
     if [x.shape for x in vectors] != shapes:
         raise ShapeError(f"{who} needs a v of shapes {shapes}, not {[x.shape for x in vectors]}.")
-    return vectors
+    return [vector.cast(x.dtype) for vector, x in zip(vectors, like, strict=True)]
+
+
+def _refuse_zeros(role: str, numbers: list[int]) -> None:
+    if numbers:
+        raise GradientError(
+            f"The Jacobian is zero for {role}, number {numbers[0]}.",
+            hint="Pass strict=False to get zeros.",
+        )
 
 
 def _pullback(
-    outputs: list[Var], vectors: list[Var], inputs: list[Var], role: str, strict: bool
+    outputs: list[Var],
+    inputs: list[Var],
+    vectors: list[Var],
+    *,
+    is_taped: bool,
+    strict: bool = False,
 ) -> list[Var]:
-    first, *others = [(y * vector).sum() for y, vector in zip(outputs, vectors, strict=True)]
-    found = gradients(sum(others, first), inputs, differentiable=True, retain=True)
-    if strict and None in found:
-        raise GradientError(
-            f"The Jacobian is zero for {role}, number {found.index(None)}.",
-            hint="Pass strict=False to get zeros.",
-        )
+    seeds = [(y._grad_fn, v._tracked()) for y, v in zip(outputs, vectors, strict=True)]
+    nodes = [x._grad_fn for x in inputs]
+    seeds = [seed for seed in seeds if not seed[0].stopped]
+    found, _ = propagate(seeds, nodes, differentiable=is_taped)
+    if strict:
+        _refuse_zeros("an input", [n for n, node in enumerate(nodes) if node not in found])
     return [
-        tensor_for(Var, grad) if grad else zeros_like(x)
-        for grad, x in zip(found, inputs, strict=True)
+        tensor_for(Var, found[node]) if node in found else zeros_like(x)
+        for node, x in zip(nodes, inputs, strict=True)
     ]
+
+
+def _pushforward(
+    outputs: list[Var],
+    inputs: list[Var],
+    vectors: list[Var],
+    *,
+    is_taped: bool,
+    strict: bool = False,
+) -> list[Var]:
+    found = tangents_of(Var, tangents_from(inputs, vectors), outputs, differentiable=is_taped)
+    if strict:
+        _refuse_zeros("an input", unreached(inputs, outputs))
+        _refuse_zeros("a result", [n for n, each in enumerate(found) if each is None])
+    return [zeros_like(y) if v is None else v for y, v in zip(outputs, found, strict=True)]
 
 
 def _shaped(results: list[Var], like: Any, create_graph: bool) -> Any:

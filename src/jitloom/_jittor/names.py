@@ -44,6 +44,7 @@ from jitloom._jittor.methods.base import NanoString as dtype  # noqa: N813
 from jitloom._jittor.mpi import mpi, rank, single_process_scope, world_size
 from jitloom._jittor.profiler import profile_mark, profiler
 from jitloom._jittor.scopes import clean, find_vars, make_var, var_scope
+from jitloom._jittor.transforms import hessian, jacobian, jvp, vjp, vmap
 from jitloom._jittor.var import Var
 from jitloom._pickle_paths import set_public_module as _set_public_module
 from jitloom.checkpoint import CheckpointError

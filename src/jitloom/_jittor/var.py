@@ -19,6 +19,7 @@ from jitloom._engine.purity import impure
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.function import fitted, tensor_for
 from jitloom._engine.tensor.tape import GradNode, Tracked
+from jitloom._engine.tensor.vmap import level_among, read_slices
 from jitloom._jittor import execution, mpi
 from jitloom._jittor.arguments import DTypeLike, index_dtype, shape_and_dtype
 from jitloom._jittor.flags import compiler_options, enable_grad, flags, is_gpu
@@ -262,8 +263,11 @@ class Var(InPlace["Var"]):
         return type(self), (self.numpy(), str(self.dtype)), (None, state)
 
     def __repr__(self) -> str:
-        body = np.array2string(self.numpy(), separator=" ", prefix="jt.Var(")
-        return f"jt.Var({body}, dtype={self.dtype})"
+        is_batched = level_among([self]) is not None
+        opening = "jt.BatchedVar(" if is_batched else "jt.Var("
+        elements = read_slices(self._stored) if is_batched else self.numpy()
+        body = np.array2string(elements, separator=" ", prefix=opening)
+        return f"{opening}{body}, dtype={self.dtype})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)

@@ -8,66 +8,126 @@ from contextlib import contextmanager
 from typing import Any
 
 from jitloom import torch
-from jitloom._engine.runtime.value import next_serial
-from jitloom._engine.tensor.tape import ancestry
-from jitloom.torch._compat.absent import publish_module
-from jitloom.torch._ops.dispatch import pop_mode, push_mode
-from jitloom.torch._tensor.batching import Batching, per_slice
-from jitloom.torch._tensor.tensor import Tensor
-from jitloom.torch.autograd.functional import jacobians_of, jvp_of, vjp_of
-from jitloom.torch.utils._pytree import (
-    tree_flatten,
-    tree_leaves,
-    tree_map,
-    tree_map_only,
-    tree_unflatten,
+from jitloom._engine.layers.transforms import (
+    along_basis,
+    check_options,
+    parts_of,
+    tangents_from,
+    tangents_of,
+    unreached,
+    vmap_leaves,
 )
+from jitloom._engine.runtime.value import next_serial
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.forward import DualLevel, reaching_back
+from jitloom.torch._compat.absent import publish_module
+from jitloom.torch._tensor.tensor import Tensor
+from jitloom.torch.autograd.forward_ad import checked_tangent
+from jitloom.torch.autograd.functional import jacobians_of, vjp_of
+from jitloom.torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 Function = Callable[..., Any]
 ArgNums = int | tuple[int, ...]
 
 
-@per_slice
-def _reaches_back(x: Tensor, start: int) -> bool:
-    """Whether its `grad_fn` leads to a node from before the serial `start`."""
-    own = ancestry([part._grad_node() for part in x._parts or (x,)], start)
-    reached = [*own, *[parent for each in own for parent in each.parents]]
-    return any(not each.stopped and each.serial < start for each in reached)
+def _variable(who: str, x: Any) -> Tensor:
+    if not isinstance(x, Tensor) or not (x.is_floating_point() or x.is_complex()):
+        given = x.dtype if isinstance(x, Tensor) else f"a {type(x).__name__}"
+        raise RuntimeError(f"{who} differentiates by float or complex tensors, but got {given}.")
+    return x.clone() if x.requires_grad else x.detach().requires_grad_()  # type: ignore[no-any-return]
 
 
 class _Linearization:
     """A function's result at some arguments, and the tape that leads from them to it."""
 
-    def __init__(self, func: Function, primals: Sequence[Any], has_aux: bool) -> None:
+    def __init__(
+        self,
+        who: str,
+        func: Function,
+        primals: Sequence[Any],
+        has_aux: bool,
+        is_forward: bool = False,
+    ) -> None:
         given, self.input_spec = tree_flatten(tuple(primals))
-        self.is_recorded, self._start = torch.is_grad_enabled(), next_serial()
+        self._is_taped = CONTEXT.grad_enabled or bool(CONTEXT.duals)
+        self._start = next_serial()
         with torch.inference_mode(False), torch.enable_grad():
-            self.inputs = [
-                x.clone() if x.requires_grad else x.detach().requires_grad_() for x in given
-            ]
-            result = func(*tree_unflatten(self.inputs, self.input_spec))
+            if is_forward:
+                with DualLevel() as level:
+                    self.inputs = [_variable(who, x) for x in given]
+                    level.carry(self.inputs)
+                    result = func(
+                        *tree_unflatten([x.clone() for x in self.inputs], self.input_spec)
+                    )
+            else:
+                self.inputs = [_variable(who, x) for x in given]
+                result = func(*tree_unflatten(self.inputs, self.input_spec))
+        if has_aux and not (isinstance(result, tuple) and len(result) == 2):
+            raise RuntimeError(f"With has_aux, {who} needs a function that gives (result, aux).")
         self.aux: tuple[Any, ...] = (self.detach_local(result[1]),) if has_aux else ()
         self.outputs, self.output_spec = tree_flatten(result[0] if has_aux else result)
+        if not self.outputs or not all(isinstance(y, Tensor) for y in self.outputs):
+            raise RuntimeError(f"{who} needs a function that gives one or more tensors.")
+        self._is_nested = any(self._reaching_back(self.outputs))
+
+    def _reaching_back(self, tensors: Sequence[Tensor]) -> list[bool]:
+        if not self._is_taped:
+            return [False] * len(tensors)
+        nodes = [part._grad_node() for x in tensors for part in parts_of(x)]
+        found = iter(reaching_back(nodes, self._start))
+        return [max(next(found) for _ in parts_of(x)) for x in tensors]
+
+    def detach_local(self, tree: Any) -> Any:
+        """Detach the tensors whose `grad_fn` leads to no node from before the transform."""
+        leaves, spec = tree_flatten(tree)
+        places = [n for n, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
+        for n, is_kept in zip(
+            places, self._reaching_back([leaves[n] for n in places]), strict=True
+        ):
+            leaves[n] = leaves[n] if is_kept else leaves[n].detach()
+        return tree_unflatten(leaves, spec) if places else tree
 
     def result(self) -> Any:
         return self.detach_local(tree_unflatten(self.outputs, self.output_spec))
 
-    def detach_local(self, tree: Any) -> Any:
-        """Detach the tensors whose `grad_fn` leads to no node from before the transform."""
+    def is_differentiated(self, vectors: Sequence[Any] = ()) -> bool:
+        """Whether a product with these vectors can be differentiated from outside."""
+        has_tracked = any(x is not None and x.requires_grad for x in vectors)
+        is_taped = CONTEXT.grad_enabled or bool(CONTEXT.duals)
+        return is_taped and (self._is_nested or has_tracked)
 
-        def release(x: Tensor) -> Any:
-            return x if self.is_recorded and _reaches_back(x, self._start) else x.detach()
+    def _released(self, products: Sequence[Tensor], vectors: Sequence[Any]) -> Any:
+        is_tracked = any(x is not None and x.requires_grad for x in vectors)
+        return (
+            list(products)
+            if is_tracked or not self._is_nested
+            else self.detach_local(list(products))
+        )
 
-        return tree_map_only(Tensor, release, tree)
+    def pull(self, cotangents: Sequence[Any]) -> Any:
+        create_graph = self.is_differentiated(cotangents) and CONTEXT.grad_enabled
+        return self._released(
+            vjp_of(self.outputs, self.inputs, cotangents, create_graph), cotangents
+        )
 
-    def pull(self, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        return vjp_of(self.outputs, self.inputs, cotangents, self.is_recorded)
+    def push(self, tangents: Sequence[Any]) -> Any:
+        vectors = [checked_tangent(x, v) for x, v in zip(self.inputs, tangents, strict=True)]
+        seeds, is_taped = tangents_from(self.inputs, vectors), self.is_differentiated(vectors)
+        with torch.inference_mode(False), torch.set_grad_enabled(is_taped and CONTEXT.grad_enabled):
+            found = tangents_of(Tensor, seeds, self.outputs, differentiable=is_taped)
+        pairs = zip(self.outputs, found, strict=True)
+        return self._released([torch.zeros_like(y) if v is None else v for y, v in pairs], vectors)
 
 
-def _linearize(
-    func: Function, args: Any, keywords: Any, argnums: ArgNums, has_aux: bool
-) -> _Linearization:
-    places = [argnums] if isinstance(argnums, int) else argnums
+def _of_chosen(
+    func: Function, args: Sequence[Any], keywords: Any, argnums: ArgNums
+) -> tuple[Function, list[Any]]:
+    """`func` as a function of the arguments that `argnums` names, and those arguments."""
+    places = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not places or not all(isinstance(n, int) and -len(args) <= n < len(args) for n in places):
+        raise RuntimeError(f"argnums is {argnums!r}, but there are {len(args)} arguments.")
+    if len({n % len(args) for n in places}) < len(places):
+        raise RuntimeError(f"argnums names an argument twice: {argnums!r}.")
 
     def of_chosen(*chosen: Any) -> Any:
         everything = list(args)
@@ -75,82 +135,135 @@ def _linearize(
             everything[place] = each
         return func(*everything, **keywords)
 
-    return _Linearization(of_chosen, [args[place] for place in places], has_aux)
+    return of_chosen, [args[place] for place in places]
 
 
-def _as_arguments(point: _Linearization, tensors: Sequence[Tensor], argnums: ArgNums) -> Any:
-    trees = point.detach_local(tree_unflatten(tensors, point.input_spec))
+def _as_arguments(spec: Any, tensors: Sequence[Tensor], argnums: ArgNums) -> Any:
+    trees = tree_unflatten(tensors, spec)
     return trees[0] if isinstance(argnums, int) else trees
 
 
 def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """The result, and a function from its cotangents to those of `primals`."""
-    point = _Linearization(func, primals, has_aux)
+    point = _Linearization("vjp", func, primals, has_aux)
 
     def pull(cotangents: Any) -> Any:
         seeds = point.output_spec.flatten_up_to(cotangents)
-        grads = tree_unflatten(point.pull(seeds), point.input_spec)
-        return grads if any(seed.requires_grad for seed in seeds) else point.detach_local(grads)
+        return tree_unflatten(point.pull(seeds), point.input_spec)
 
     return point.result(), pull, *point.aux
 
 
-def jvp(func: Function, primals: Any, tangents: Any, *, has_aux: bool = False) -> tuple[Any, ...]:
+def jvp(
+    func: Function, primals: Any, tangents: Any, *, strict: bool = False, has_aux: bool = False
+) -> tuple[Any, ...]:
     """The result, and its derivative along `tangents`."""
-    point = _Linearization(func, primals, has_aux)
-    directions = point.input_spec.flatten_up_to(tuple(tangents))
-    pushed = jvp_of(point.outputs, point.inputs, directions, point.is_recorded)
-    return point.result(), point.detach_local(tree_unflatten(pushed, point.output_spec)), *point.aux
+    if not isinstance(primals, tuple) or not isinstance(tangents, tuple):
+        raise RuntimeError("jvp takes its primals and its tangents as tuples.")
+    point = _Linearization("jvp", func, primals, has_aux, True)
+    if strict and any(
+        len(unreached(point.inputs, [y])) == len(point.inputs) for y in point.outputs
+    ):
+        raise RuntimeError("jvp is strict, but a result does not depend on the primals.")
+    pushed = point.push(point.input_spec.flatten_up_to(tangents))
+    return point.result(), tree_unflatten(pushed, point.output_spec), *point.aux
+
+
+def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
+    """The result, and a function from tangents of `primals` to its own. `func` runs only once."""
+    point = _Linearization("linearize", func, primals, False, True)
+
+    def push(*tangents: Any) -> Any:
+        pushed = point.push(point.input_spec.flatten_up_to(tangents))
+        return tree_unflatten(pushed, point.output_spec)
+
+    return point.result(), push
 
 
 def grad_and_value(func: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
     @functools.wraps(func)
     def transformed(*args: Any, **keywords: Any) -> Any:
-        point = _linearize(func, args, keywords, argnums, has_aux)
+        point = _Linearization("grad", *_of_chosen(func, args, keywords, argnums), has_aux)
         value = point.result()
         if not isinstance(value, Tensor) or value.ndim:
             raise RuntimeError("grad needs a function that gives a 0-d tensor. Use jacrev or vjp.")
-        grads = _as_arguments(point, point.pull([None]), argnums)
+        grads = _as_arguments(point.input_spec, point.pull([None]), argnums)
         return grads, (value, *point.aux) if has_aux else value
 
     return transformed
 
 
 def grad(func: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
+    with_value = grad_and_value(func, argnums, has_aux)
+
     @functools.wraps(func)
     def transformed(*args: Any, **keywords: Any) -> Any:
-        grads, value = grad_and_value(func, argnums, has_aux)(*args, **keywords)
+        grads, value = with_value(*args, **keywords)
         return (grads, value[1]) if has_aux else grads
 
     return transformed
 
 
-def jacrev(func: Function, argnums: ArgNums = 0, *, has_aux: bool = False) -> Function:
-    """The Jacobian, by a backward pass for each element of the result."""
+def jacrev(
+    func: Function, argnums: ArgNums = 0, *, has_aux: bool = False, chunk_size: int | None = None
+) -> Function:
+    """The Jacobian, by one batched backward pass for each result."""
+    check_options("same", chunk_size)
 
     @functools.wraps(func)
     def transformed(*args: Any, **keywords: Any) -> Any:
-        point, blocks = _linearize(func, args, keywords, argnums, has_aux), []
+        point = _Linearization("jacrev", *_of_chosen(func, args, keywords, argnums), has_aux)
+        create_graph, blocks = point.is_differentiated() and CONTEXT.grad_enabled, []
         for y in point.outputs:
-            stacked = jacobians_of(y, point.inputs, point.is_recorded)
-            blocks.append(_as_arguments(point, stacked, argnums))
+            row = point.detach_local(jacobians_of(y, point.inputs, create_graph, False, chunk_size))
+            blocks.append(_as_arguments(point.input_spec, row, argnums))
         jacobian = tree_unflatten(blocks, point.output_spec)
         return (jacobian, *point.aux) if has_aux else jacobian
 
     return transformed
 
 
-jacfwd = jacrev
+def jacfwd(
+    func: Function, argnums: ArgNums = 0, has_aux: bool = False, *, randomness: str = "error"
+) -> Function:
+    """The Jacobian, by one batched forward pass. It suits a function of few numbers."""
+    check_options(randomness, None)
+
+    @functools.wraps(func)
+    def transformed(*args: Any, **keywords: Any) -> Any:
+        of_chosen, primals = _of_chosen(func, args, keywords, argnums)
+        points = []
+
+        def column(tangents: list[Any]) -> Any:
+            points.append(_Linearization("jacfwd", of_chosen, primals, has_aux, True))
+            return points[-1].push(tangents)
+
+        likes = [_variable("jacfwd", x) for x in tree_leaves(primals)]
+        rows = along_basis(
+            Tensor, column, likes, is_forward=True, chunk_size=None, randomness=randomness
+        )
+        point = points[-1]
+        blocks = [_as_arguments(point.input_spec, row, argnums) for row in rows]
+        jacobian = tree_unflatten(blocks, point.output_spec)
+        return (jacobian, *point.aux) if has_aux else jacobian
+
+    return transformed
 
 
 def hessian(func: Function, argnums: ArgNums = 0) -> Function:
-    return jacrev(jacrev(func, argnums), argnums)
+    """Forward mode over reverse mode."""
+    return jacfwd(jacrev(func, argnums), argnums)
 
 
-def _dims_for(dims: Any, tree: Any) -> list[int | None]:
-    """One for each leaf of `tree`, of which `dims` may be any outer part."""
+def _dims_for(name: str, dims: Any, tree: Any, count: int) -> list[int | None]:
+    """One for each of the `count` leaves of `tree`, of which `dims` may be any outer part."""
+    if dims is None or isinstance(dims, int):
+        return [dims] * count
     given, spec = tree_flatten(dims)
-    pairs = zip(given, spec.flatten_up_to(tree), strict=True)
+    try:
+        pairs = zip(given, spec.flatten_up_to(tree), strict=True)
+    except ValueError as error:
+        raise ValueError(f"vmap cannot match {name}={dims!r}: {error}") from None
     return [dim for dim, part in pairs for _ in tree_leaves(part)]
 
 
@@ -162,37 +275,29 @@ def vmap(
     *,
     chunk_size: int | None = None,
 ) -> Function:
-    """Calls `func` once, and each op in it for each slice, which meets any `chunk_size`."""
-    if randomness not in ("error", "different", "same"):
-        raise RuntimeError(f"randomness is 'error', 'different' or 'same', not {randomness!r}.")
+    """`func` for each slice of its arguments. It runs once, or once for each chunk."""
+    check_options(randomness, chunk_size)
 
     @functools.wraps(func)
     def transformed(*args: Any, **keywords: Any) -> Any:
         leaves, spec = tree_flatten(args)
-        mapped = list(zip(leaves, _dims_for(in_dims, args), strict=True))
-        counts = {x.shape[dim] for x, dim in mapped if dim is not None}
-        if len(counts) != 1 or 0 in counts:
-            raise ValueError(f"vmap needs one extent above 0 to map over, but got {list(counts)}.")
-        mode = Batching(counts.pop(), randomness, [x for x, dim in mapped if dim is not None])
-        given = [x if dim is None else mode.batched("vmap", x.unbind(dim)) for x, dim in mapped]
-        push_mode(mode)
-        try:
-            result = func(*tree_unflatten(given, spec), **keywords)
-        finally:
-            pop_mode()
-        dims = iter(_dims_for(out_dims, result))
-        return tree_map(lambda y: _stacked(mode, y, next(dims)), result)
+        specs = []
+
+        def of_leaves(slices: list[Any]) -> tuple[list[Any], list[int | None]]:
+            result = func(*tree_unflatten(slices, spec), **keywords)
+            outputs, output_spec = tree_flatten(result)
+            specs.append(output_spec)
+            is_wrapped = isinstance(result, Tensor) and isinstance(out_dims, tuple)
+            tree = (result,) if is_wrapped else result
+            return outputs, _dims_for("out_dims", out_dims, tree, len(outputs))
+
+        axes = _dims_for("in_dims", in_dims, args, len(leaves))
+        outputs = vmap_leaves(
+            Tensor, of_leaves, leaves, axes, randomness, chunk_size, Tensor._write
+        )
+        return tree_unflatten(outputs, specs[0])
 
     return transformed
-
-
-def _stacked(mode: Batching, y: Any, dim: int | None) -> Any:
-    slices = mode.slices_of(y)
-    if dim is not None:
-        return torch.stack(slices or [y] * mode.count, dim)
-    if slices:
-        raise ValueError("vmap got None in out_dims for a result that differs between the slices.")
-    return y
 
 
 @contextmanager

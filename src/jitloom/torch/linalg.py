@@ -17,6 +17,7 @@ from jitloom._engine.ops import linalg, pivoted_factors
 from jitloom._engine.ops.checks import check_choice
 from jitloom._engine.tensor.host_ops import MatrixError
 from jitloom._engine.tensor.saved import saving
+from jitloom._engine.tensor.vmap import reduce_slices
 from jitloom.torch import return_types
 from jitloom.torch._compat.absent import publish_module, unsupported
 from jitloom.torch._ops.autocast import (
@@ -425,7 +426,8 @@ def matrix_power(A: Tensor, n: int) -> Tensor:
 @public()
 def matrix_exp(A: Tensor) -> Tensor:
     """The exponential. It flushes for the norm of `A`, which decides the number of squarings."""
-    squarings = record(linalg.matrix_exp_squarings, *(A._parts or (A, None))).item()
+    needed = record(linalg.matrix_exp_squarings, *(A._parts or (A, None)))
+    squarings = reduce_slices("maximum", needed).item()
     return record_complex(linalg.matrix_exp, A, squarings=squarings)
 
 

@@ -289,6 +289,8 @@ class Recorder(BlockBuilder):
         self._start = next_serial()
         self._arrays: dict[Value, Array] = {}
         self._grad_fns: dict[GradNode, tuple[Value, Array]] = {}
+        self._outputs: dict[tuple[GradNode, int], GradNode] = {}
+        """Of each op with several outputs. A derivative that reads one makes a twin of it."""
         self._latest: tuple[Call, Op, Sequence[Any]] | None = None
         """The op that was last recorded, which the engine may be about to tape."""
 
@@ -368,6 +370,8 @@ class Recorder(BlockBuilder):
             if array is not None and grad_fn is not STOPPED:
                 self._grad_fns[grad_fn] = value, array
                 array.may_be_stopped = may_be_stopped
+                if type(grad_fn.step) is int:
+                    self._outputs[grad_fn.parents[0], grad_fn.step] = grad_fn
 
     def rebinding(self, tensor: object, value: Value) -> None:
         """The trace finds the writes to its tensors when it ends."""
@@ -465,6 +469,8 @@ class Recorder(BlockBuilder):
             raise GraphBreak("it reaches a tensor in a way that cannot be guarded")
         if grad_fn.stopped:
             return Edge(array, STOPPED)
+        if type(grad_fn.step) is int and grad_fn not in self._grad_fns:
+            grad_fn = self._outputs.get((grad_fn.parents[0], grad_fn.step), grad_fn)
         if grad_fn not in self._grad_fns:
             self._name_new_grad_fn(value, array, grad_fn)
         own_value, own = self._grad_fns[grad_fn]
@@ -507,6 +513,8 @@ class Recorder(BlockBuilder):
         self._grad_fns[grad_fn] = value, own
 
     def _grad_edge(self, grad_fn: GradNode) -> Edge:
+        if type(grad_fn.step) is int and grad_fn not in self._grad_fns:
+            grad_fn = self._outputs.get((grad_fn.parents[0], grad_fn.step), grad_fn)
         if grad_fn not in self._grad_fns:
             raise GraphBreak("a gradient that is written in Python meets a branch or a loop")
         return Edge(self._grad_fns[grad_fn][1], grad_fn)

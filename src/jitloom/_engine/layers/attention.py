@@ -67,7 +67,7 @@ def _softmax_weights(
     weights: TensorT = apply(kind, attention.attention_weights, operands, (("causal", causal),))
     if p:
         shape = weights._stored.type.shape
-        drawn = weights, *draw(GENERATOR, math.prod(shape)), float(p)
+        drawn = weights, *draw(kind, GENERATOR, math.prod(shape)), float(p)
         weights = apply(kind, dropout, drawn, (("independent", len(shape)),))
     return weights
 

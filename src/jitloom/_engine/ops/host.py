@@ -33,6 +33,8 @@ class HostOp:
     fixed: tuple[tuple[str, Any], ...] = ()
     takes_float32: bool = False
     """Whether `compute` gets operands of less than 64 bits as float32 or complex64."""
+    takes_stacks: bool = False
+    """Whether its operands are matrices whose leading axes broadcast, so `vmap` calls it once."""
     solves_for_gradient: bool = False
     """Whether `residuals` takes the first result's gradient in place of that result."""
 

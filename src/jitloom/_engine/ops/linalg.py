@@ -58,7 +58,7 @@ def matrix_op(
         widened = [x.astype(np.result_type(x, np.float64), copy=False) for x in arrays]
         return compute(*widened, **settings)
 
-    return HostOp(name, checked, *rules, **options)
+    return HostOp(name, checked, *rules, **{"takes_stacks": True, **options})
 
 
 def _lapack(routine: str, failure: str, *arrays: NDArray[Any]) -> Any:

@@ -159,5 +159,5 @@ def _from_ldl(factors: NDArray[Any], pivots: NDArray[Any], *, hermitian: bool) -
 
 LDL = matrix_op("ldl_factor", _ldl)
 """As LAPACK's `sytrf`, or `hetrf` if `hermitian`: the packed factors, the pivots and `info`."""
-FROM_LDL = matrix_op("ldl_solve", _from_ldl)
+FROM_LDL = matrix_op("ldl_solve", _from_ldl, takes_stacks=False)
 """The matrices that `LDL` factorised."""

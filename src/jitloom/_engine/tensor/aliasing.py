@@ -25,10 +25,11 @@ from jitloom._engine.ir.node import ArrayType, Shape, concrete_type
 from jitloom._engine.ops.indexing import select
 from jitloom._engine.ops.shapes import reshape
 from jitloom._engine.purity import intrinsic
+from jitloom._engine.runtime.batched import TRANSFORMS, check_write
 from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG
 from jitloom._engine.runtime.value import Value, from_numpy, host_array, is_on_host, next_serial
 from jitloom._engine.tensor.base import TensorBase
-from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
+from jitloom._engine.tensor.context import CONTEXT, PLACEMENT, carries_tangent
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom._engine.tensor.layout import Layout, dense, is_dense
 from jitloom._engine.tensor.numpy_views import ViewOp, numpy_view
@@ -50,7 +51,6 @@ from jitloom._engine.tensor.view_ops import (
     apply_views,
     write_back,
 )
-from jitloom._engine.tensor.vmap import before_write
 
 _new = object.__new__
 _new_tuple = tuple.__new__  # three times as quick as a named tuple's own constructor
@@ -532,8 +532,11 @@ def store(x: StridedTensor, new: StridedTensor, since: int = 0) -> None:
     """
     with LOCK:
         base = base_of(x)
-        before_write(base._storage)
         is_tracked = CONTEXT.grad_enabled and not (new._grad_fn.stopped and base._grad_fn.stopped)
+        if TRANSFORMS:
+            check_write(base._storage, new._storage.value)
+            if not is_tracked and type(base._grad_fn) is not Leaf:
+                is_tracked = carries_tangent([new._grad_fn, base._grad_fn])
         array = None if is_tracked or base is x or not is_borrowed(x) else borrowed_view(x)
         if array is not None:
             write_into(array, new._storage.value)
@@ -553,6 +556,8 @@ def store(x: StridedTensor, new: StridedTensor, since: int = 0) -> None:
 @intrinsic
 def rebind(base: StridedTensor, value: Value, since: int = 0) -> None:
     storage = base._storage
+    if TRANSFORMS:
+        check_write(storage, value)
     before = None
     if PENDING_CHECKS and UNDO_LOG.is_logging:
         before = ref(base), base._grad_fn, storage.version, storage.written_at
@@ -596,6 +601,8 @@ def _undo_write(x: StridedTensor, new: Value, old: Value, before: tuple[Any, ...
 @intrinsic
 def set_data(x: StridedTensor, source: StridedTensor) -> None:
     """`share_storage`, for a tensor that has had elements, which the tape may have saved."""
+    if TRANSFORMS:
+        check_write(base_of(x)._storage, source._storage.value)
     with LOCK:
         if PENDING_CHECKS and not CAPTURES:
             UNDO_LOG.log(_undo_set_data, x, base_of(source)._stored, x._storage.value, x._layout)

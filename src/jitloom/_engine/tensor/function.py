@@ -17,12 +17,14 @@ from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ops.elementwise import BINARY
 from jitloom._engine.ops.shapes import identity, summed_to
 from jitloom._engine.purity import intrinsic, opaque
+from jitloom._engine.runtime.batched import TRANSFORMS, Batched
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.value import Value, from_numpy, move, to_numpy
 from jitloom._engine.tensor.base import TensorBase, TensorT, apply, fresh_leaf
-from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
+from jitloom._engine.tensor.context import CONTEXT, PLACEMENT, carries_tangent
 from jitloom._engine.tensor.flushing import compute
-from jitloom._engine.tensor.tape import STOPPED, GradNode, Tracked, output_nodes
+from jitloom._engine.tensor.tape import STOPPED, GradNode, Tracked, rule_nodes
+from jitloom._engine.tensor.vmap import batched_like
 
 
 @intrinsic
@@ -55,7 +57,8 @@ class CustomGradient(Generic[TensorT]):
     """The gradient rule of one call. It holds no output's node, which would be a reference cycle.
 
     `backward` takes a gradient or None for each output, and returns one for each of `args`. It may
-    leave out trailing Nones.
+    leave out trailing Nones. `jvp` takes a tangent or None for each of `args`, and returns one for
+    each output. Without it, forward mode transposes `backward`.
     """
 
     def __init__(
@@ -66,11 +69,14 @@ class CustomGradient(Generic[TensorT]):
         backward: Callable[[list[TensorT | None]], Any],
         *,
         may_sum: bool = False,
+        jvp: Callable[[list[TensorT | None]], Sequence[Any]] | None = None,
     ) -> None:
+        self.jvp = jvp
         self.who, self.kind, self.backward, self.may_sum = who, kind, backward, may_sum
         inputs = [x._tracked() if isinstance(x, TensorBase) else None for x in args]
         self.types = [None if each is None else each[0].type for each in inputs]
         self.parents = [STOPPED if each is None else each[1] for each in inputs]
+        self.batches = [each[0] if each and type(each[0]) is Batched else None for each in inputs]
         self.values: list[Value] = []
         self.saved: list[tuple[TensorBase, int]] = []
 
@@ -81,34 +87,51 @@ class CustomGradient(Generic[TensorT]):
         lasting one would be a reference cycle around every activation.
         """
         self.values = [x._storage.value for x in outputs]
+        if TRANSFORMS:
+            batches = [each for each in (*self.batches, *self.values) if type(each) is Batched]
+            self.values = [batched_like(value, batches) for value in self.values]
         self.saved = [(x, position) for position, x in enumerate(saved) if x is not None]
         return self._new_nodes()
 
     def attach(self, outputs: Sequence[TensorT], saved: Sequence[Any] = ()) -> list[TensorT]:
         """New tensors for `outputs`. Those that depend on no float at all are new leaves."""
         is_tracked = any(not parent.stopped for parent in self.parents)
-        if CONTEXT.grad_enabled and is_tracked:
+        if is_tracked and (CONTEXT.grad_enabled or carries_tangent(self.parents)):
             nodes = self.nodes(outputs, saved)
-        elif any(type and type.dtype.is_float for type in self.types):
+            return [*map(self.kind._of, self.values, nodes)]
+        if any(type and type.dtype.is_float for type in self.types):
             nodes = [STOPPED] * len(outputs)
         else:
             nodes = [fresh_leaf(x._stored.type.dtype) for x in outputs]
         return [*map(self.kind._of, [x._storage.value for x in outputs], nodes)]
 
     def _new_nodes(self) -> list[GradNode]:
-        return output_nodes(GradNode(self, self.parents, (), self.values)) if self.values else []
+        return rule_nodes(self, self.parents, self.batches, self.values) if self.values else []
 
-    def __call__(self, seeds: list[Tracked | None]) -> list[Tracked | None]:
+    def tangents(self, given: list[Tracked | None]) -> Any:
+        if self.jvp is None:
+            return NotImplemented
+        found = self._run(self.jvp, given)
+        return [
+            None if x is None else fitted(f"The tangent of output {n} of {self.who}", x, value.type)
+            for n, (x, value) in enumerate(zip(found, self.values, strict=True))
+        ]
+
+    def _run(self, rule: Callable[[list[TensorT | None]], Any], seeds: list[Tracked | None]) -> Any:
         before = [x._grad_fn for x, _ in self.saved]
         try:
-            nodes = self._new_nodes() if CONTEXT.grad_enabled and self.saved else ()
+            is_taped = CONTEXT.grad_enabled or CONTEXT.duals
+            nodes = self._new_nodes() if is_taped and self.saved else ()
             for x, position in self.saved if nodes else ():
                 if x._storage.backing is not None or x._holds(self.values[position]):
                     x._grad_fn = nodes[position]
-            result = self.backward([seed and tensor_for(self.kind, seed) for seed in seeds])
+            return rule([seed and tensor_for(self.kind, seed) for seed in seeds])
         finally:
             for (x, _), node in zip(self.saved, before, strict=True):
                 x._grad_fn = node
+
+    def __call__(self, seeds: list[Tracked | None]) -> list[Tracked | None]:
+        result = self._run(self.backward, seeds)
         grads, count = [*result] if isinstance(result, list | tuple) else [result], len(self.types)
         if any(grad is not None for grad in grads[count:]):
             raise GradientError(f"{self.who} gave {len(grads)} gradients for {count} arguments.")

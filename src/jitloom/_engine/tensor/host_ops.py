@@ -18,7 +18,9 @@ from jitloom._engine.ir.dtypes import BOOL, FLOAT32, INT32, DType, promote
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import loss
 from jitloom._engine.ops.host import HostOp
+from jitloom._engine.ops.shapes import identity
 from jitloom._engine.purity import intrinsic
+from jitloom._engine.runtime.batched import TRANSFORMS
 from jitloom._engine.runtime.value import (
     Value,
     computed,
@@ -33,6 +35,7 @@ from jitloom._engine.tensor.context import CONTEXT, PLACEMENT
 from jitloom._engine.tensor.flushing import compute
 from jitloom._engine.tensor.function import dense, tensor_for, with_backward
 from jitloom._engine.tensor.tape import STOPPED
+from jitloom._engine.tensor.vmap import map_each, map_stacked
 
 Array: TypeAlias = TensorT | tuple[TensorT, TensorT]
 """A real array, or the real and the imaginary part of a complex one."""
@@ -56,9 +59,13 @@ def run_host_op(
     """
     inputs = [part._tracked() for part in _parts(operands)]
     given = [isinstance(each, tuple) for each in operands]
-    values, made = _results(op, [value for value, _ in inputs], given, by_columns, settings)
+    find = _mapped_results if TRANSFORMS else _results
+    values, made = find(op, [value for value, _ in inputs], given, by_columns, settings)
     if kind._has_no_0d:
-        values = [x if x.type.shape else _value_of(to_numpy(x)[None], x.type.dtype) for x in values]
+        values = [
+            x if x.type.shape else apply(kind, identity, [kind._of(x, STOPPED)])._stored
+            for x in values
+        ]
 
     def attached(own: list[TensorT]) -> list[Any]:
         """Made anew for each backward pass, since kept tensors would be a reference cycle."""
@@ -83,10 +90,26 @@ def run_host_op(
         grads = apply(kind, op.gradient, _parts(pairs))
         return [g for n, count in enumerate(given) for g in grads[2 * n : 2 * n + 1 + count]]
 
-    is_tracked = CONTEXT.grad_enabled and not all(node.stopped for _, node in inputs)
+    is_tracked = (CONTEXT.grad_enabled or CONTEXT.duals) and not all(n.stopped for _, n in inputs)
     if not is_tracked and inputs[0][0].type.dtype.is_float:
         return _grouped([kind._of(value, STOPPED) for value in values], made)
     return attached([tensor_for(kind, each) for each in inputs])
+
+
+def _mapped_results(
+    op: HostOp, operands: list[Value], is_complex: list[bool], by_columns: bool, settings: Any
+) -> tuple[list[Value], list[bool]]:
+    """`_results` for each slice. The offset of a random `stream` may be batched too."""
+    key, offset = settings.get("stream", (0, 0))
+    offsets, made = [offset._stored] if isinstance(offset, TensorBase) else [], list[bool]()
+
+    def results(values: list[Value]) -> list[Value]:
+        own = settings | {"stream": (key, to_numpy(values.pop()).item())} if offsets else settings
+        found, made[:] = _results(op, values, is_complex, by_columns, own)
+        return found
+
+    is_stacked = op.takes_stacks and all(len(x.type.shape) >= 2 for x in operands)
+    return (map_stacked if is_stacked else map_each)(results, operands + offsets), made
 
 
 def _results(

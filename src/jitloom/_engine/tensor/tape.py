@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
+from weakref import ref
 
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.capture import CAPTURES, capturing, refuse_capture
@@ -67,6 +68,10 @@ class GradNode:
         self.storages = storages
         """Where the inputs and then the outputs lay, for a front end that checks for writes."""
 
+    def output(self, position: int) -> GradNode:
+        """A new node for one of several outputs."""
+        return GradNode(position, (self,))
+
     def cut(self) -> None:
         """Become a leaf."""
         self.step, self.parents, self.inputs, self.outputs, self.storages = None, (), (), (), ()
@@ -83,11 +88,24 @@ class Leaf(GradNode):
 class BatchedNode(GradNode):
     """Of a batched value. Its twin `whole`, on the outer tape, is that of all slices together."""
 
-    __slots__ = ("_hook", "level", "whole")
+    __slots__ = ("_hook", "level", "whole", "wholes")
 
     whole: GradNode
+    wholes: Sequence[GradNode]
+    """Of an op's own node: the twin for each output."""
     level: Callable[[], Any]
     """A weak reference."""
+
+    def paired(self, level: Any, wholes: Sequence[GradNode]) -> list[GradNode]:
+        """`output_nodes`, once the twins are known."""
+        self.level, self.wholes = ref(level), wholes
+        self.whole = wholes[0] if len(wholes) == 1 else STOPPED
+        return output_nodes(self)
+
+    def output(self, position: int) -> GradNode:
+        node = BatchedNode(position, (self,))
+        node.level, node.whole = self.level, self.wholes[position]
+        return node
 
     @property  # type: ignore[override]
     def hook(self) -> Any:
@@ -208,7 +226,7 @@ def output_nodes(step: GradNode) -> list[GradNode]:
     if len(step.outputs) == 1:
         return [step if step.outputs[0].type.dtype.is_float else STOPPED]
     return [
-        GradNode(position, (step,)) if value is not None and value.type.dtype.is_float else STOPPED
+        step.output(position) if value is not None and value.type.dtype.is_float else STOPPED
         for position, value in enumerate(step.outputs)
     ]
 

@@ -18,8 +18,9 @@ from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import DTYPES, DType
 from jitloom._engine.ops import creation, elementwise
 from jitloom._engine.ops.checks import check_shape
-from jitloom._engine.purity import impure, pure
+from jitloom._engine.purity import impure, intrinsic, pure
 from jitloom._engine.runtime.value import from_numpy
+from jitloom._engine.tensor import vmap
 from jitloom._engine.tensor.base import TensorBase, apply, fresh_leaf
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.generator import GENERATOR
@@ -314,11 +315,17 @@ def filled(shape: Any, val: Any, dtype: DTypeLike) -> Any:
     return record(creation.full, val, shape=ints("full", shape) or (1,), dtype=target)
 
 
+@intrinsic
+def stream(count: int) -> tuple[Any, Any]:
+    """Reserve `count` random numbers: the key and the offset that a random composite takes."""
+    return vmap.draw(VarBase._Var, GENERATOR, count)
+
+
 def draw(op: Composite[..., Any], shape: Any, dtype: DTypeLike, *settings: Any) -> Any:
     """Record a random op on the next unused counters of the global generator."""
     extents, target = ints("random", shape) or (1,), engine_dtype(dtype)
     check_shape("random", extents)
     if not target.is_float:
         raise DTypeError(f"random makes floats, but was asked for {target}.", hint="Use randint.")
-    key, offset = GENERATOR.take(math.prod(extents))
+    key, offset = stream(math.prod(extents))
     return record(op, key, offset, *settings, shape=extents, dtype=target)

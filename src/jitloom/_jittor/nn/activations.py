@@ -7,11 +7,11 @@ import math
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops import activations, random
 from jitloom._engine.ops.checks import check_choice, check_probability
-from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._jittor.arguments import Dims
 from jitloom._jittor.array_ops import log_sigmoid, log_softmax, logsumexp, softmax  # noqa: F401
 from jitloom._jittor.creation import full
 from jitloom._jittor.functions import sigmoid, tanh
+from jitloom._jittor.methods.base import stream
 from jitloom._jittor.nn.module import Module
 from jitloom._jittor.var import Var, record
 
@@ -186,7 +186,7 @@ def _dropout(who: str, x: Var, p: float, is_train: bool, independent: int) -> Va
     check_probability(who, p)
     if not is_train or p == 0:
         return x.clone()
-    key, offset = GENERATOR.take(math.prod(x.shape[:independent]))
+    key, offset = stream(math.prod(x.shape[:independent]))
     return record(random.dropout, x, key, offset, float(p), independent=independent)
 
 

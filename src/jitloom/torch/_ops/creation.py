@@ -21,6 +21,7 @@ from jitloom._engine.tensor import aliasing
 from jitloom._engine.tensor import layout as _layout
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.vmap import map_like
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops.dispatch import is_on_meta
 from jitloom.torch._ops.registry import function, method
@@ -259,7 +260,7 @@ def shaped_like(x: Tensor, make: Callable[..., Tensor], dtype: Any, **options: A
     keeps_layout = options.get("memory_format") in (None, dtypes.preserve_format)
     if keeps_layout:
         options.pop("memory_format", None)
-    result = make(shape_of(x), **options_like(x, dtype, options))
+    result = map_like(make(shape_of(x), **options_like(x, dtype, options)), x)
     if keeps_layout:
         result._layout = None
         laid_out_like(result, x)
@@ -276,7 +277,7 @@ def full_like(input: Tensor, fill_value: Any, *, dtype: Any = None, **options: A
 def new_full(
     input: Tensor, size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: Any
 ) -> Tensor:
-    return full(size, fill_value, **options_like(input, dtype, options))
+    return map_like(full(size, fill_value, **options_like(input, dtype, options)), input)
 
 
 @method()
@@ -295,7 +296,7 @@ def _register_constant(name: str, value: int) -> Callable[..., Tensor]:
         return shaped_like(input, make, dtype, **options)
 
     def new(input: Tensor, *extents: Any, dtype: Any = None, **options: Any) -> Tensor:
-        return make(*extents, **options_like(input, dtype, options))
+        return map_like(make(*extents, **options_like(input, dtype, options)), input)
 
     function(name=f"{name}_like")(like)
     method(name=f"new_{name}")(new)

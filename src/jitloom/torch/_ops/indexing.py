@@ -29,6 +29,7 @@ from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.flushing import compute
 from jitloom._engine.tensor.host_indexing import masked_on_host, take_on_host
 from jitloom._engine.tensor.saved import saving
+from jitloom._engine.tensor.vmap import level_among
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.autocast import CUDA_PROMOTE, Policy, rounded_once
 from jitloom.torch._ops.creation import arange
@@ -62,7 +63,7 @@ def _subscript(item: Any) -> Any:
         type = item._storage.stored.type
         if type.dtype.is_float:
             raise index_error(f"a subscript must be integers or booleans, but got {item.dtype}")
-        return item if type.shape or _is_mask(item) else int(item)
+        return item if type.shape or _is_mask(item) or level_among([item]) else int(item)
     if isinstance(item, list | tuple) and any(isinstance(each, Tensor) for each in item):
         item = [each.tolist() if isinstance(each, Tensor) else each for each in item]
     array = np.asarray(item)

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jitloom._engine.layers.transforms import unbatch
 from jitloom._engine.purity import impure
+from jitloom._engine.tensor.vmap import level_among
 from jitloom.torch._ops.registry import function, method
 from jitloom.torch._tensor.dtypes import DEFAULT, NAMED
 from jitloom.torch._tensor.exchange import elements
@@ -134,6 +136,9 @@ def _suffixes(x: Tensor) -> list[str]:
 @method()
 @impure
 def __repr__(input: Tensor) -> str:  # noqa: N807
+    if (level := level_among([input])) is not None:
+        slices = unbatch(Tensor, level, input.detach())
+        return f"BatchedTensor({', '.join(map(repr, slices))})"
     opening = "tensor(" if type(input) is Tensor else f"{type(input).__name__}("
     text = opening + "[]"
     if input.is_meta:

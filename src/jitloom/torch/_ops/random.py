@@ -15,9 +15,11 @@ from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
 from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ops import random
 from jitloom._engine.ops.checks import check_shape, checked
+from jitloom._engine.ops.host import HostOp
 from jitloom._engine.purity import impure
 from jitloom._engine.tensor import generator as engine
-from jitloom._engine.tensor.vmap import draw
+from jitloom._engine.tensor.host_ops import run_host_op
+from jitloom._engine.tensor.vmap import draw, reduce_slices
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.creation import shaped_like, with_options
 from jitloom.torch._ops.dispatch import is_on_meta
@@ -77,7 +79,7 @@ def stream(count: int, generator: Generator | None = None) -> tuple[Any, Any]:
     """Reserve `count` numbers: the key and the offset that a random composite takes."""
     if generator is not None and not isinstance(generator, Generator):
         raise TypeError(f"generator must be a torch.Generator, not a {type(generator).__name__}.")
-    return draw((generator or default_generator)._stream, 0 if is_on_meta() else count)
+    return draw(Tensor, (generator or default_generator)._stream, 0 if is_on_meta() else count)
 
 
 @function()
@@ -113,7 +115,10 @@ def set_rng_state(new_state: Tensor) -> None:
 @impure
 def host_generator(generator: Generator | None) -> np.random.Generator:
     """NumPy's generator, which needs no kernel, seeded by the next number of ours."""
-    key, offset = stream(1, generator)
+    return _seeded_by(*stream(1, generator))
+
+
+def _seeded_by(key: int, offset: int) -> np.random.Generator:
     return np.random.default_rng([key % (1 << 64), offset])
 
 
@@ -265,7 +270,7 @@ def multinomial(
         raise ShapeError(f"multinomial cannot draw {count} from {input._stored.type}.")
     if not replacement and count > input.shape[-1]:
         raise ShapeError(f"multinomial cannot draw {count} different ones of {input.shape[-1]}.")
-    if record(random.min_positive_count, weights).item() < 1:
+    if reduce_slices("minimum", record(random.min_positive_count, weights)).item() < 1:
         raise JitloomError("multinomial needs finite weights, none negative and some positive.")
     if replacement or count == 1:
         op, used = random.multinomial, input.shape[:-1].numel() * count
@@ -274,21 +279,32 @@ def multinomial(
     return record(op, *stream(used, generator), weights, count=count, dtype=INT64)
 
 
+def _poisson(rates: Any, *, stream: tuple[int, int]) -> Any:
+    if not ((rates >= 0) & (rates < 2.0**62)).all():
+        raise JitloomError("poisson takes rates from 0 up to 2**62.")
+    return _seeded_by(*stream).poisson(rates)
+
+
+def _binomial(counts: Any, chances: Any, *, stream: tuple[int, int]) -> Any:
+    return _seeded_by(*stream).binomial(counts.astype(np.int64), chances)
+
+
+def _sampled_on_host(sample: Any, generator: Generator | None, *parameters: Tensor) -> Tensor:
+    operands, op = [x.detach().double() for x in parameters], HostOp("a sample", sample)
+    drawn: Tensor = run_host_op(Tensor, op, *operands, stream=stream(1, generator))[0]
+    return drawn.to(parameters[0].dtype)
+
+
 @function()
 def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     """Sampled eagerly, on the host."""
-    rates = input.double()._read()
-    if not ((rates >= 0) & (rates < 2.0**62)).all():
-        raise JitloomError("poisson takes rates from 0 up to 2**62.")
-    counts = host_generator(generator).poisson(rates)
-    return creation.tensor(counts, dtype=input.dtype)
+    return _sampled_on_host(_poisson, generator, input)
 
 
 @function()
 def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) -> Tensor:
     """Sampled eagerly, on the host."""
-    counts = host_generator(generator).binomial(count.long()._read(), prob.double()._read())
-    return creation.tensor(counts, dtype=count.dtype)
+    return _sampled_on_host(_binomial, generator, count, prob)
 
 
 def _check_keywords(who: str, given: dict[str, Any], *known: str) -> None:

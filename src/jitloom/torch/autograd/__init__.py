@@ -6,7 +6,7 @@ from jitloom._pickle_paths import set_public_module as _set_public_module
 from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch._ops.dispatch import overridable as _overridable
 from jitloom.torch._tensor.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
-from jitloom.torch.autograd import _backward, _methods, functional, graph
+from jitloom.torch.autograd import _backward, _methods, forward_ad, functional, graph
 from jitloom.torch.autograd._backward import detect_anomaly, is_anomaly_enabled, set_detect_anomaly
 from jitloom.torch.autograd.function import Function
 from jitloom.torch.autograd.functional import gradcheck
@@ -18,6 +18,7 @@ __all__ = [
     "backward",
     "detect_anomaly",
     "enable_grad",
+    "forward_ad",
     "functional",
     "grad",
     "gradcheck",

@@ -5,12 +5,13 @@ Under anomaly detection they run op by op, and stop at the first NaN.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from jitloom._engine.backends.base import LOCK
 from jitloom._engine.errors import GradientError, ShapeError
+from jitloom._engine.layers.transforms import vmap_leaves
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.backward import Follower, free, ones_for, propagate
 from jitloom._engine.tensor.base import log_binding
@@ -18,6 +19,7 @@ from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.function import tensor_for
 from jitloom._engine.tensor.saved import check_saved, saves_nothing
 from jitloom._engine.tensor.tape import STOPPED, GradNode, Leaf, Tracked
+from jitloom._engine.tensor.vmap import is_mapping
 from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._tensor.grad_mode import Mode
 from jitloom.torch._tensor.tensor import Tensor
@@ -116,6 +118,7 @@ def run(
     boundary: int = 0,
     follower: Follower | None = None,
 ) -> dict[GradNode, Tracked]:
+    has_tangents = bool(CONTEXT.duals)  # then the gradients have them too, and need the tape
     outer = CONTEXT.grad_enabled  # restored here: Ctrl-C can cut a context manager's exit short
     try:
         CONTEXT.grad_enabled = create_graph  # for the Python that runs on the way
@@ -123,14 +126,14 @@ def run(
             grads, path = propagate(
                 seeds,
                 wanted,
-                differentiable=create_graph,
+                differentiable=create_graph or has_tangents,
                 boundary=boundary,
                 inspect=check_saved,
                 follower=follower,
             )
     finally:
         CONTEXT.grad_enabled = outer
-    if not (create_graph if retain_graph is None else retain_graph):
+    if not (has_tangents or (create_graph if retain_graph is None else retain_graph)):
         free([each for each in path if not saves_nothing(each)])
     return grads
 
@@ -172,6 +175,11 @@ def backward(
     inputs: Any = None,
 ) -> None:
     """Add the gradient to `.grad` of each of `inputs`, or of every leaf."""
+    if is_mapping():
+        raise GradientError(
+            "backward() cannot be called inside vmap, since .grad has no room for each slice.",
+            hint="Use torch.func.grad, or call it on what vmap returns.",
+        )
     wanted = None if inputs is None else {x._grad_node(): None for x in _targets(inputs)}
     seeds = _seeds(tensors, grad_tensors)
     averaging = follower = None
@@ -191,6 +199,18 @@ def backward(
                 node.hook.accumulated(x)  # type: ignore[attr-defined]
 
 
+def _for_each_row(pull: Callable[[list[Any]], Sequence[Any]], seeds: Any) -> tuple[Any, ...]:
+    given = as_sequence(seeds)
+
+    def function(rows: list[Any]) -> tuple[Sequence[Any], list[int | None]]:
+        grads = pull(rows)
+        return grads, [None if each is None else 0 for each in grads]
+
+    axes = [None if each is None else 0 for each in given]
+    with Mode(True):
+        return tuple(vmap_leaves(Tensor, function, given, axes, "same", None))
+
+
 def grad(
     outputs: Any,
     inputs: Any,
@@ -203,9 +223,12 @@ def grad(
     materialize_grads: bool = False,
 ) -> tuple[Tensor | None, ...]:
     """The gradient of the outputs for each input. No `.grad` of a leaf changes."""
-    if is_grads_batched or not only_inputs:
-        raise unsupported("autograd.grad with is_grads_batched=True or only_inputs=False")
+    if not only_inputs:
+        raise unsupported("autograd.grad with only_inputs=False")
     given = as_sequence(inputs)
+    if is_grads_batched:
+        settings = retain_graph, create_graph, True, allow_unused, False, materialize_grads
+        return _for_each_row(lambda seeds: grad(outputs, given, seeds, *settings), grad_outputs)
     inputs = [x._leaf_entries() if _is_sparse(x) else x for x in given]
     wanted = {x._grad_node(): None for x in _targets(inputs)}
     grads = run(_seeds(outputs, grad_outputs), wanted, retain_graph, create_graph)

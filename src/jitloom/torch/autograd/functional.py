@@ -7,14 +7,23 @@ from functools import partial
 from typing import Any
 
 from jitloom._engine.errors import GradientError
+from jitloom._engine.layers.transforms import (
+    along_basis,
+    rows_per_pass,
+    summarize_tape,
+    tangents_from,
+    tangents_of,
+    unreached,
+)
+from jitloom._engine.ops.checks import check_choice
 from jitloom.torch._compat.absent import absent
 from jitloom.torch._ops.complex_ops import view_as_complex, view_as_real
 from jitloom.torch._ops.creation import eye, full_like
 from jitloom.torch._ops.manipulation import cat, stack
-from jitloom.torch._tensor.batching import per_slice
 from jitloom.torch._tensor.grad_mode import inference_mode
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd._backward import as_sequence, grad
+from jitloom.torch.autograd.forward_ad import checked_tangent
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vhp", "vjp"]
 
@@ -23,7 +32,6 @@ Pair = tuple[Any, Any]
 Tensors = Sequence[Tensor]
 
 
-@per_slice
 def vjp_of(
     outputs: Tensors, inputs: Tensors, seeds: Any, create_graph: bool, strict: bool = False
 ) -> tuple[Any, ...]:
@@ -34,15 +42,25 @@ def vjp_of(
     return grad(chosen, inputs, given, True, create_graph, materialize_grads=not strict)
 
 
-@per_slice
 @inference_mode(False)
 def jvp_of(
     outputs: Tensors, inputs: Tensors, tangents: Any, create_graph: bool, strict: bool = False
 ) -> tuple[Any, ...]:
-    """A VJP is linear in its seed, so its own VJP is the JVP."""
-    seeds = [full_like(y, 0, requires_grad=True) for y in outputs]
-    grads = vjp_of(outputs, inputs, seeds, True, strict)
-    return vjp_of(grads, seeds, tangents, create_graph, strict)
+    if len(tangents) != len(inputs):
+        raise GradientError(f"jvp got {len(tangents)} vectors for {len(inputs)} inputs.")
+    vectors = [
+        full_like(x, 1) if v is None and x.numel() == 1 else checked_tangent(x, v)
+        for x, v in zip(inputs, tangents, strict=True)
+    ]
+    found = tangents_of(
+        Tensor, tangents_from(inputs, vectors), outputs, differentiable=create_graph
+    )
+    if strict and (unreached(inputs, outputs) or any(each is None for each in found)):
+        raise GradientError(
+            "An input has no effect, or an output depends on no input.",
+            hint="Pass strict=False to get zeros.",
+        )
+    return tuple(full_like(y, 0) if v is None else v for y, v in zip(outputs, found, strict=True))
 
 
 def unit_seeds(y: Tensor) -> Any:
@@ -50,16 +68,18 @@ def unit_seeds(y: Tensor) -> Any:
     return eye(y.numel(), dtype=y.dtype).view(y.numel(), *y.shape)
 
 
-@per_slice
 def jacobians_of(
-    y: Tensor, inputs: Sequence[Tensor], create_graph: bool, strict: bool = False
+    y: Tensor, inputs: Tensors, create_graph: bool, strict: bool, chunk_size: int | None
 ) -> list[Tensor]:
-    """One for each input, by a backward pass for each element of `y`."""
-    if not y.numel():
+    """One for each input, by a backward pass that is batched over the elements of `y`."""
+    if not y.requires_grad and not strict:
         return [x.new_zeros(y.shape + x.shape) for x in inputs]
-    rows = [vjp_of([y], inputs, [unit], create_graph, strict) for unit in unit_seeds(y)]
-    columns = zip(inputs, zip(*rows, strict=True), strict=True)
-    return [stack(each).view(y.shape + x.shape) for x, each in columns]
+
+    def row(seeds: list[Tensor]) -> Any:
+        return vjp_of([y], inputs, seeds, create_graph, strict)
+
+    rows = rows_per_pass(summarize_tape([y], inputs), chunk_size)
+    return [block for (block,) in along_basis(Tensor, row, [y], is_forward=False, chunk_size=rows)]
 
 
 def _variables(inputs: Any, create_graph: bool) -> list[Tensor]:
@@ -117,11 +137,18 @@ def jacobian(
     create_graph: bool = False,
     strict: bool = False,
     vectorize: bool = False,
+    strategy: str = "reverse-mode",
 ) -> Any:
-    """The rows are computed in one flush, whatever `vectorize` says."""
+    """The rows, or in forward mode the columns, are batched whatever `vectorize` says."""
+    check_choice("jacobian", "strategy", strategy, ("reverse-mode", "forward-mode"))
     variables = _variables(inputs, create_graph)
-    result = func(*variables)
-    blocks = [jacobians_of(y, variables, create_graph, strict) for y in as_sequence(result)]
+    outputs = as_sequence(result := func(*variables))
+    if strategy == "reverse-mode":
+        blocks = [jacobians_of(y, variables, create_graph, strict, None) for y in outputs]
+    else:
+        column = partial(jvp_of, outputs, variables, create_graph=create_graph, strict=strict)
+        columns = rows_per_pass(summarize_tape(outputs, variables), None)
+        blocks = along_basis(Tensor, column, variables, is_forward=True, chunk_size=columns)
     return _like(result, [_like(inputs, block) for block in blocks])
 
 
@@ -131,11 +158,12 @@ def hessian(
     create_graph: bool = False,
     strict: bool = False,
     vectorize: bool = False,
+    outer_jacobian_strategy: str = "reverse-mode",
 ) -> Any:
     def gradient(*xs: Tensor) -> Any:
         return _like(inputs, vjp_of([func(*xs)], xs, [None], True, strict))
 
-    return jacobian(gradient, inputs, create_graph, strict, vectorize)
+    return jacobian(gradient, inputs, create_graph, strict, vectorize, outer_jacobian_strategy)
 
 
 def _as_real(x: Tensor) -> Any:

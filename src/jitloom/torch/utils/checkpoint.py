@@ -16,9 +16,9 @@ from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.saved import modified_in_place
 from jitloom._engine.tensor.tape import GradNode, Leaf, Tracked, ancestry, output_nodes
+from jitloom._engine.tensor.vmap import is_transforming
 from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._ops.random import get_rng_state, set_rng_state
-from jitloom.torch._tensor.batching import is_batching
 from jitloom.torch._tensor.grad_mode import Mode
 from jitloom.torch._tensor.recording import record
 from jitloom.torch._tensor.subclasses import in_class_of
@@ -137,7 +137,7 @@ def checkpoint(
     computes only what is needed, whatever `determinism_check`, `debug` and `early_stop` say.
     """
     check_choice("checkpoint", "determinism_check", determinism_check, ("default", "none"))
-    if not CONTEXT.grad_enabled or is_batching():
+    if not CONTEXT.grad_enabled or is_transforming():
         return function(*args, **keywords)
     first, second = context_fn() if context_fn else (contextlib.nullcontext(),) * 2
     call = partial(function, **keywords)
