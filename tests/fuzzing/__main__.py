@@ -28,6 +28,8 @@ SCHEDULE = (
     ("16-lanes-O0", "tensors", 25, 40),
     ("sanitized", "meta", 8, 4),
     ("clang", "tensors", 15, 40),
+    ("regions-O0", "tensors", 40, 4),
+    ("regions-O0", "step", 10, 2),
 )
 """Setup, family, programs, and cases of each. It repeats with further seeds."""
 

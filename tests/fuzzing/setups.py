@@ -8,6 +8,15 @@ from typing import NamedTuple
 import jitloom as jt
 from fuzzing import sanitizers
 from jitloom._engine.backends.cpu import host, toolchain
+from jitloom._engine.runtime import flush, regions
+
+
+def force_regions(patch):
+    """Cut each flush at any repeated op, as if it were a long loop."""
+    patch(flush, "MIN_CALLS", 0)
+    for name in ("MAX_CALLS", "MIN_LOOP", "MAX_ROUND"):
+        patch(regions, name, 0)
+    patch(regions, "token", lambda value: getattr(value.call, "op", None))
 
 
 class Setup(NamedTuple):
@@ -16,6 +25,8 @@ class Setup(NamedTuple):
     """They follow the product's own. Without optimisation, compiling takes a third of the time."""
     instructions: host.InstructionSet | None = None
     uses_clang: bool = False
+    in_regions: bool = False
+    """Whether each flush is cut wherever a call repeats."""
 
     @property
     def is_sanitized(self):
@@ -35,6 +46,8 @@ class Setup(NamedTuple):
             host.BASELINE = host.AVX2 = host.AVX512 = host.NEON = self.instructions
         if self.is_sanitized:
             sanitizers.expose_buffers(setattr)
+        if self.in_regions:
+            force_regions(setattr)
         jt.flags.device = self.device
 
 
@@ -47,6 +60,7 @@ SETUPS = {
     "cpu": Setup(),
     "cpu-O0": Setup(flags=("-O0",)),
     "16-lanes-O0": Setup(flags=("-O0",), instructions=WIDE),
+    "regions-O0": Setup(flags=("-O0",), in_regions=True),
     "clang": Setup(uses_clang=True),
     # Masked loads and stores are out of a sanitizer's sight, and 4 lanes have none.
     "sanitized": Setup(flags=("-O1", *sanitizers.FLAGS), instructions=NARROW),

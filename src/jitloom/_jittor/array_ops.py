@@ -11,6 +11,7 @@ import numpy as np
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.dtypes import INT32
+from jitloom._engine.layers.joining import join
 from jitloom._engine.ops import manipulation, products, sorting, special, statistics, vision
 from jitloom._engine.ops.detection import nms as suppress_overlaps
 from jitloom._engine.purity import impure
@@ -27,7 +28,7 @@ softmax, log_softmax = Var.softmax, Var.log_softmax
 def concat(arr: Sequence[VarLike], dim: int = 0) -> Var:
     """Join Vars along an axis that they have."""
     check_type("concat", arr, Sequence, "a list of Vars")
-    return record(manipulation.concat, *nonempty_vars("concat", arr), axis=operator.index(dim))
+    return join(Var, manipulation.concat, nonempty_vars("concat", arr), operator.index(dim))
 
 
 cat = concat

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec
 
-import ml_dtypes
-
 from jitloom._engine.ir import elementwise as ops
 from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import Composite, composite
@@ -407,6 +405,8 @@ def frexp(x: Node) -> tuple[Node, Node]:
 
 @composite
 def nextafter(a: Node, b: Node) -> Node:
+    import ml_dtypes  # noqa: PLC0415 - a third of NumPy's own import time
+
     dtype = common_dtype([a, b])
     limits: Any = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
     x, target = a.cast(dtype).cast(FLOAT64), b.cast(dtype).cast(FLOAT64)

@@ -8,14 +8,14 @@ from itertools import accumulate
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.algebra import maximum, minimum, mod
-from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.composite import Composite, composite
 from jitloom._engine.ir.dtypes import promote
 from jitloom._engine.ir.elementwise import constant, full_like
 from jitloom._engine.ir.expr import Axis, Index, as_index
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, reindex, reindex_reduce, reshape
 from jitloom._engine.ops.checks import axes_of, axis_of, check_shape
-from jitloom._engine.ops.indexing import narrow
+from jitloom._engine.ops.indexing import Key, narrow, update
 from jitloom._engine.ops.shapes import unsqueeze
 from jitloom._engine.ops.traits import saves_nothing
 
@@ -72,6 +72,22 @@ def stack(*parts: Node, axis: int) -> Node:
         raise ShapeError(f"stack needs equal shapes, but got {_listed(parts)}.")
     axis = axis_of("stack", parts[0], axis, extra=1)
     return concat(*(unsqueeze(part, axis=axis) for part in parts), axis=axis)
+
+
+def _place(joined: Node | None, part: Node, *, shape: Shape, key: Key) -> Node:
+    """A join so far, with one more part. Floats stay in their working dtype until the last.
+
+    A float is added to -0.0, which changes no value, so that the gradient for the earlier parts is
+    passed on as it is.
+    """
+    is_float = part.dtype.is_float
+    if joined is None:
+        dtype = part.dtype.working if is_float else part.dtype
+        joined = broadcast_to(constant(-0.0 if is_float else 0, dtype), shape)
+    return update(joined, part, key=key, op="add" if is_float else "set")
+
+
+PLACE = {op: saves_nothing(Composite(_place, ("shape", "key"), op.name)) for op in (concat, stack)}
 
 
 @composite

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from itertools import chain, count, groupby, pairwise
+from itertools import count, groupby, pairwise
 from typing import Any, TypeAlias
 
 from jitloom._engine.bounded import BoundedCache
@@ -27,8 +27,8 @@ MIN_LOOP = 12
 """The calls that a repetition must span to be worth cutting."""
 MAX_ROUND = 160
 """A round that recurs is not cut further unless it is longer."""
-SHORT_ROUND, UNROLL = 4, 8
-"""Rounds of so few calls go so many to a region."""
+UNROLL = {1: 8, 2: 4, 3: 4, 4: 2}
+"""By the calls in a short round, how many rounds go in one region."""
 
 Tokens: TypeAlias = tuple[int, ...]
 
@@ -122,9 +122,9 @@ def _pieces(tokens: Tokens) -> Iterator[Tokens]:
         found: list[tuple[Tokens, bool]] = []
         for each, run in groupby(rounds):
             length, is_final = len(list(run)), seen[each] > 1 and len(each) <= MAX_ROUND
-            unrolled = length // UNROLL if len(each) <= SHORT_ROUND else 0
-            found += [(each * UNROLL, True)] * unrolled
-            found += [(each, is_final)] * (length - unrolled * UNROLL)
+            times = UNROLL.get(len(each), length + 1)
+            found += [(each * times, True)] * (length // times) if length >= times else []
+            found += [(each, is_final)] * (length % times)
         waiting += reversed(found)
 
 
@@ -153,7 +153,9 @@ FREE_CHANGES = 2
 """A training loop's first step differs from the others, so two graphs show no change yet."""
 STEADY_STREAK = 8
 CALLS_PER_ARRAY = 24
-"""With fewer for each array that the program holds, repeats are a model's layers and no loop."""
+"""With fewer for each array that the program holds, repeats are taken for a model's layers."""
+LOOP_GAIN, LAYERS_GAIN = 2, 16
+"""How many times less planning a new graph's regions must take, for it to start on them."""
 
 
 class FlushSite:
@@ -179,16 +181,14 @@ class Tiering:
         calls, place = pending.calls, pending.calls[-1].site
         self.site = site = _SITES.get(place) or _SITES.put(place, FlushSite())
         site.changes += 1
-        held = sum(map(is_held, pending.leaves))
-        is_loop = len(calls) > max(QUICK_CALLS, CALLS_PER_ARRAY * held)
+        is_loop = len(calls) > CALLS_PER_ARRAY * sum(map(is_held, pending.leaves))
         self._runs, self._identity = 0, object()
-        self._is_quick = len(calls) <= (SLOW_CALLS if is_loop else MAX_CALLS)
         self._is_possible = len(calls) <= MAX_CALLS
-        self._is_whole = (
-            site.changes <= FREE_CHANGES
-            and self._is_possible
-            and not (is_loop and _is_repetitive(calls))
-        )
+        self._is_whole = is_affordable = self._is_possible and site.changes <= FREE_CHANGES
+        if is_affordable and len(calls) > QUICK_CALLS:
+            self._is_whole = _planning_gain(calls) < (LOOP_GAIN if is_loop else LAYERS_GAIN)
+        is_long = len(calls) > SLOW_CALLS and (is_loop or is_affordable)
+        self._is_quick = self._is_possible and not is_long
 
     def is_whole(self) -> bool:
         """Counts a run."""
@@ -204,6 +204,6 @@ class Tiering:
         return self._is_whole
 
 
-def _is_repetitive(calls: Sequence[Value]) -> bool:
+def _planning_gain(calls: Sequence[Value]) -> float:
     distinct = {tuple(map(token, region)) for region in partition(calls, ())}
-    return 2 * len(list(chain(*distinct))) <= len(calls)
+    return len(calls) / sum(map(len, distinct))

@@ -214,7 +214,11 @@ class TapePass:
         parents: Iterable[GradNode] = each.parents
         if isinstance(step, Call):
             wanted = tuple(map(active.__contains__, parents))
-            results = self.derive(each, step.derivative(wanted, seeded), seeds)
+            call = step.derivative(wanted, seeded)
+            if call.partly_forwarded is not None and len(each.outputs) == 1:
+                wanted = self.pass_on(each, call, wanted, seeds[0])
+                call = step.derivative(wanted, seeded)
+            results = self.derive(each, call, seeds)
             if False in wanted:
                 parents = compress(parents, wanted)
         elif step is not None:
@@ -226,6 +230,20 @@ class TapePass:
         for position, parent in enumerate(parents):
             if (result := results[position]) is not None:
                 grads[parent] = self.summed(grads[parent], result) if parent in grads else result
+
+    def pass_on(
+        self, each: GradNode, call: Call, wanted: tuple[bool, ...], seed: Any
+    ) -> tuple[bool, ...]:
+        """Give `seed` itself to the parents whose gradient it is, and return who else wants one.
+
+        As an output of `call` it would be a copy, such as a whole array's for each slice written.
+        """
+        remaining, positions = list(wanted), compress(range(len(wanted)), wanted)
+        for position, source in zip(positions, call.partly_forwarded or (), strict=True):
+            if source == len(call.operands) - 1:
+                parent, remaining[position] = each.parents[position], False
+                self.grads[parent] = self.summed(self.grads.get(parent), seed)
+        return tuple(remaining)
 
     def derive(self, each: GradNode, call: Call, seeds: list[Tracked | None]) -> Sequence[Any]:
         values = [*(each.inputs or ()), *each.outputs]

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jitloom._engine.errors import ShapeError
+from jitloom._engine.layers.joining import join
 from jitloom._engine.ops import creation, indexing, manipulation, products, shapes, sorting
 from jitloom._engine.ops.indexing import WHOLE
 from jitloom._engine.tensor.base import TensorBase
@@ -146,7 +147,8 @@ class Shaping(Casts[V]):
 
     def stack(x: V | Iterable[VarLike[V]], dim: int = 0) -> V:
         """Join Vars of one shape along a new axis."""
-        return record(manipulation.stack, *nonempty_vars("stack", x), axis=operator.index(dim))
+        parts = nonempty_vars("stack", x)
+        return join(parts[0]._Var, manipulation.stack, parts, operator.index(dim))  # type: ignore[no-any-return]
 
     def split(d: VarLike[V], split_size: int | Sequence[int], dim: int = 0) -> tuple[V, ...]:
         """Pieces of the listed sizes, or of one size, of which the last may fall short."""

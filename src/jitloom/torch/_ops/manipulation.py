@@ -11,6 +11,7 @@ import numpy as np
 
 from jitloom._engine.errors import JitloomError, ShapeError
 from jitloom._engine.ir.elementwise import broadcast_shapes as common_shape
+from jitloom._engine.layers.joining import join
 from jitloom._engine.ops import manipulation, sorting
 from jitloom._engine.purity import pure
 from jitloom.torch._ops.registry import dispatched, function, method, operation
@@ -33,7 +34,7 @@ from jitloom.torch._tensor.tensor import Tensor
 
 def _join(op: Op, on_host: Callable[..., Any], parts: Sequence[Tensor], axis: int) -> Tensor:
     done = exchange.join_on_host(on_host, parts, axis)
-    return record(op, *parts, axis=axis) if done is None else done
+    return join(Tensor, op, parts, axis) if done is None else done
 
 
 @function("concat", "concatenate", linear=True, separate_out=True)

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from jitloom._engine.ir.call import Call
 from jitloom._engine.tensor.tape import GradNode, Leaf
+from jitloom._pickle_paths import set_public_module
 from jitloom.torch._compat.absent import absent, absent_name
 from jitloom.torch._ops.registry import attribute
 from jitloom.torch.autograd._saved_hooks import save_on_cpu, saved_tensors_hooks
@@ -75,3 +76,6 @@ attribute("grad_fn", lambda input: None if input.is_leaf else node_of(input._gra
 
 
 __getattr__ = absent(__name__)
+
+
+set_public_module(globals())

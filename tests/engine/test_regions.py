@@ -1,0 +1,194 @@
+"""Loops and changing graphs run as regions: right results, and planning that does not grow."""
+
+import signal
+
+import numpy as np
+import pytest
+from fuzzing.setups import force_regions
+from numpy.testing import assert_allclose, assert_array_equal
+from random_programs import compare_with_reference
+
+import jitloom as jt
+from jitloom._engine.runtime import flush
+from jitloom._engine.runtime.executable import OBSERVERS
+from jitloom._engine.runtime.flush import clear_plans
+
+
+@pytest.fixture(autouse=True)
+def no_history():
+    jt.sync_all()
+    clear_plans()
+    yield
+    clear_plans()
+
+
+def spent(function, *args):
+    before = jt.stats()
+    function(*args)
+    return jt.stats() - before
+
+
+def recurrence(xs, w):
+    h, outputs = jt.zeros(3), []
+    for t in range(xs.shape[0]):
+        h = (h * w + xs[t]).tanh()
+        outputs.append(h * 2)
+    return jt.stack(outputs)
+
+
+def by_numpy(xs, w):
+    """The outputs, and the gradients of their sum."""
+    hs = [np.zeros(3)]
+    for x in xs:
+        hs.append(np.tanh(hs[-1] * w + x))
+    dxs, dw, dh = np.zeros_like(xs), np.zeros(3), 0
+    for t in reversed(range(len(xs))):
+        dxs[t] = (dh + 2) * (1 - hs[t + 1] ** 2)
+        dw, dh = dw + dxs[t] * hs[t], dxs[t] * w
+    return 2 * np.array(hs[1:]), dxs, dw
+
+
+def train(length):
+    arrays = np.random.default_rng(length).standard_normal((length, 3)), np.array([0.5, -0.3, 0.8])
+    xs, w = (jt.array(each, "float32") for each in arrays)
+    outputs = recurrence(xs, w)
+    results = outputs, *jt.grad(outputs.sum(), [xs, w], retain_graph=False)
+    jt.sync(results)
+    for found, expected in zip(results, by_numpy(*arrays), strict=True):
+        assert_allclose(found.numpy(), expected, rtol=2e-4, atol=1e-4)
+
+
+def test_a_loop_plans_nothing_for_a_new_trip_count(device):
+    for length in (60, 77, 66, 71, 80, 73):
+        train(length)
+    assert [spent(train, length).plans for length in (61, 150, 333)] == [0, 0, 0]
+
+
+def test_a_long_loop_plans_no_more_than_a_short_one(monkeypatch):
+    monkeypatch.setattr(jt.flags, "device", "reference")
+    planned = []
+    subgraph = flush.Subgraph._call_graph
+
+    def counting(self, vector):
+        graph = subgraph(self, vector)
+        planned[-1] += len(graph.calls)
+        return graph
+
+    monkeypatch.setattr(flush.Subgraph, "_call_graph", counting)
+    for length in (100, 2000):
+        clear_plans()
+        planned.append(0)
+        train(length)
+    assert planned[0] < 200
+    assert planned[1] < 3 * planned[0]
+
+
+def iterate(rounds):
+    with jt.no_grad():
+        x = jt.array([0.5, 0.25])
+        for _ in range(rounds):
+            x = (x * 3.7 * (1 - x)).abs().sqrt() * 0.9
+        x.sync()
+
+
+def test_a_loop_that_repeats_earns_one_plan():
+    flushes = [spent(iterate, 50).flushes for _ in range(3)]
+    assert flushes[0] >= 50
+    assert flushes[1:] == [1, 1]
+
+
+def test_a_short_loop_is_cut_once_its_count_keeps_changing():
+    flushes = [spent(iterate, rounds).flushes for rounds in (10, 11, 12)]
+    assert flushes[:2] == [1, 1]
+    assert flushes[2] >= 12
+    assert [spent(iterate, rounds).plans for rounds in (13, 7, 30)] == [0, 0, 0]
+
+
+def test_random_branches_stop_planning(rng):
+    def walk():
+        x, expected = jt.array([1.0, 2.0]), np.array([1.0, 2.0])
+        for is_left in rng.random(40) < 0.5:
+            x = (x.sin() * 2 if is_left else x.cos() + 1) * 0.5 + 0.1
+            expected = (np.sin(expected) * 2 if is_left else np.cos(expected) + 1) * 0.5 + 0.1
+        assert_allclose(x.numpy(), expected, rtol=1e-4)
+
+    for _ in range(8):
+        walk()
+    assert sum(spent(walk).plans for _ in range(10)) == 0
+
+
+def test_a_bad_index_in_a_late_round_loses_nothing(device):
+    with jt.no_grad():
+        table, at, total = jt.array(np.arange(70.0), "float32"), jt.array([0]), jt.zeros(1)
+        totals = []
+        for _ in range(100):
+            at = at + 1
+            total = (total + table[at] * 2 - 1).abs()
+            totals.append(total)
+        with pytest.raises(IndexError, match="70 is out of range"):
+            total.sync()
+        assert totals[68].item() == 69**2
+        assert_array_equal(table.numpy(), np.arange(70.0))
+
+
+def test_a_handler_may_compute_between_two_regions(monkeypatch):
+    with jt.no_grad():
+        start = np.arange(6, dtype="float32").reshape(2, 3)
+        x = jt.array(start)
+        for _ in range(100):
+            x = ((x.transpose() + 1).abs() * 1.0).abs()
+    seen, runs = [], []
+
+    def interrupting(run):
+        runs.append(run)
+        if len(runs) == 5:
+            signal.raise_signal(signal.SIGUSR1)
+        return jt.no_grad()
+
+    monkeypatch.setattr(OBSERVERS, "of_runs", [interrupting])
+    before = signal.signal(signal.SIGUSR1, lambda *_: seen.append((len(runs), x.numpy())))
+    try:
+        assert_array_equal(x.numpy(), start + 100)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert seen[0][0] == 5
+    assert_array_equal(seen[0][1], start + 100)
+
+
+def test_the_rounds_of_a_loop_reuse_their_memory():
+    with jt.no_grad():
+        x = jt.zeros(1 << 18).sync()
+        pool = x._stored.device.pool
+        pool.peak_bytes = before = pool.used_bytes
+        for _ in range(100):
+            x = (x.flip(0) + 1).abs().flip(0) * 1.0 + x.mean() * 0
+        assert x[0].item() == 100
+    assert pool.peak_bytes - before < 8 << 20
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32", "bool"])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_joining_many_parts_keeps_every_bit(dtype, axis, rng):
+    special = np.array([-0.0, 0.0, np.inf, 1e-39, -3.0, 1.0] if "float" in dtype else [0, 1, 1])
+    parts = [jt.array(rng.choice(special, (2, 3))).cast(dtype) for _ in range(14)]
+    ragged = [jt.array(rng.choice(special, (n % 3, n % 3))).cast(dtype) for n in range(70)]
+    ragged = [each.flatten() if each.numel() else jt.zeros(0, dtype) for each in ragged]
+    for ours, theirs, given in (
+        (jt.stack, np.stack, parts),
+        (jt.concat, np.concatenate, parts),
+        (jt.concat, np.concatenate, ragged),
+    ):
+        found, expected = ours(given, axis).numpy(), theirs([x.numpy() for x in given], axis)
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        assert found.tobytes() == expected.tobytes()
+
+
+def test_many_parts_that_do_not_fit_are_refused():
+    with pytest.raises(jt.ShapeError, match="concat needs shapes"):
+        jt.concat([jt.zeros((2, 3))] * 70 + [jt.zeros((2, 4))])
+
+
+@pytest.mark.parametrize("seed", range(2000, 2012))
+def test_any_cut_gives_the_whole_plans_result(seed, monkeypatch):
+    force_regions(monkeypatch.setattr)
+    compare_with_reference("cpu", seed)
