@@ -207,6 +207,7 @@ COMPLEX = rows("""
     z.var(), z.std(1, correction=0), *torch.var_mean(z, 0), *torch.std_mean(z), z.renorm(2, 0, 2.5), z.sum_to_size(4)
     z.addcmul(z, q, value=2j), z.addcdiv(x, q), z.lerp(z * 1j, 0.7), z.lerp(q, z), torch.rsub(z, 1j, alpha=2)
     z.addcmul(h.detach(), x.detach(), value=3.14), torch.tensor([1j]).isclose(torch.tensor([np.inf + 0j]))
+    z.T.tanh().stride(), (z.T * 2j).T.view(-1), torch.cat(tensors=[z, z]), torch.nn.functional.embedding(k, z.detach())
     z.kron(q), torch.tensordot(z, b=z, dims=([1], [1])), z.cross(z * z, 0), torch.trapezoid(z, q), torch.einsum(z, [0, 1], q, [1])
     z.index_add(0, k, z.detach(), alpha=1j), z.index_copy(1, k[:2], z[:, 2:]), z.index_fill(0, k, 2j), z.index_put([k], q, True)
     z.scatter_add(0, i, z), z.scatter(0, i, 1j), z.put(k, q[:3], True), z.masked_scatter(m, z), z.take_along_dim(i, 0)

@@ -37,9 +37,6 @@ class ComplexDriver(Generic[C]):
         """For a real linear function, which takes the real parts and then the imaginary ones."""
         return self._join(*map(linear, *self._split(*operands)))
 
-    def unary(self, op: Composite[..., Any]) -> Callable[..., C]:
-        return lambda input: self.apply(op, input)
-
     def binary(self, op: Composite[..., Any], *, reflected: bool = False) -> Callable[..., C]:
         """`apply` as an operator's method, or as a function of two operands."""
 

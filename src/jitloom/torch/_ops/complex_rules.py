@@ -24,6 +24,7 @@ from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._ops import creation, pointwise
 from jitloom.torch._ops.registry import COMPLEX_RULES, FUNCTIONS, F
 from jitloom.torch._tensor.dtypes import as_dtype, common_dtype
+from jitloom.torch._tensor.memory_formats import laid_out_by
 from jitloom.torch._tensor.recording import (
     Dims,
     axes_in,
@@ -59,6 +60,14 @@ def _rule(*names: str) -> Callable[[F], F]:
     return register
 
 
+def _pointwise(op: Composite[..., Any]) -> Callable[..., Tensor]:
+    def rule(input: Any, other: Any = None) -> Tensor:
+        operands = (input,) if other is None else (input, other)
+        return laid_out_by(_DRIVER.apply(op, *operands), *operands)
+
+    return rule
+
+
 def _is_complex(x: Any) -> bool:
     return x._parts is not None if isinstance(x, Tensor) else isinstance(x, complex)
 
@@ -67,8 +76,11 @@ def _is_complex(x: Any) -> bool:
 
 
 @_rule("linear")
-def _linear(real_op: Callable[..., Tensor], input: Any, *args: Any, **keywords: Any) -> Tensor:
+def _linear(
+    real_op: Callable[..., Tensor], input: Any = None, *args: Any, **keywords: Any
+) -> Tensor:
     """For each op that is declared `linear`. Its first operand may be a list of tensors."""
+    input = keywords.pop("tensors", input)
     if not isinstance(input, Tensor):
         parts: Any = zip(*[_split(each)[0] for each in input], strict=True)
     elif (dtype := keywords.pop("dtype", None)) is None:
@@ -178,8 +190,8 @@ def _multilinear(name: str) -> Callable[..., Tensor]:
 
 for _name in ("kron", "tensordot", "cross", "trapezoid", "cumulative_trapezoid"):
     _rule(_name)(_multilinear(_name))
-_rule("mul")(_DRIVER.binary(complex_numbers.multiply))
-_rule("div", "true_divide")(_DRIVER.binary(complex_numbers.divide))
+_rule("mul")(_pointwise(complex_numbers.multiply))
+_rule("div", "true_divide")(_pointwise(complex_numbers.divide))
 _rule("matmul")(_DRIVER.binary(planar.matrix_product))
 
 
@@ -219,8 +231,8 @@ _ANALYTIC = (
     "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 )
 for _name in _ANALYTIC.split():
-    _rule(_name)(_DRIVER.unary(getattr(complex_numbers, _name)))
-_rule("logaddexp")(_DRIVER.binary(complex_numbers.logaddexp))
+    _rule(_name)(_pointwise(getattr(complex_numbers, _name)))
+_rule("logaddexp")(_pointwise(complex_numbers.logaddexp))
 _rule("ldexp")(lambda input, other: input * 2.0**other)
 _rule("square")(lambda input: input * input)
 _rule("reciprocal")(lambda input: 1 / input)
@@ -233,7 +245,7 @@ def _pow(input: Any, exponent: Any) -> Tensor:
         for _ in range(int(exponent)):
             result = result * input
         return result
-    return _DRIVER.apply(complex_numbers.power, input, exponent)
+    return _pointwise(complex_numbers.power)(input, exponent)
 
 
 # Reductions

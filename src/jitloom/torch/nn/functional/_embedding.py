@@ -48,6 +48,9 @@ def embedding(
     if max_norm is not None:
         table, power = weight.detach(), None if norm_type == math.inf else float(norm_type)
         table._write(record(embedding_ops.embedding_renorm, table, input, float(max_norm), power))
+    if weight._parts is not None:
+        options = padding_idx, None, norm_type, scale_grad_by_freq, sparse
+        return Tensor._from_parts(*[embedding(input, part, *options) for part in weight._parts])
     if padding_idx is None and not scale_grad_by_freq:
         rows = record(embedding_ops.embedding, input, weight, wrap=False)
     else:
