@@ -19,7 +19,9 @@ features = [nn.Conv(3, 24, 3), nn.BatchNorm(24), nn.GELU(), nn.Flatten()]
 model = nn.Sequential(features, nn.Linear(24 * 30 * 30, 7))
 x, labels = jt.randn(16, 3, 32, 32), jt.array(np.arange(16) % 7)
 loss = nn.cross_entropy_loss(model(x), labels)
-grads = jt.grad(loss, [p for p in model.parameters() if p.requires_grad])
+lstm = nn.LSTM(32, 48)
+loss = loss + lstm(x[:, 0].transpose(0, 1))[0].mean()
+grads = jt.grad(loss, [p for p in model.parameters() + lstm.parameters() if p.requires_grad])
 jt.sync(grads)
 print(hashlib.sha256(b"".join(g.numpy().tobytes() for g in grads)).hexdigest(), loss.item())
 """

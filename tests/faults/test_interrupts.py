@@ -48,6 +48,16 @@ print(interrupted(endless.sync, flushing(), {delay}), bystander[-1].item())"""
     assert run(code, OMP_NUM_THREADS=threads) == "True 2.0"
 
 
+def test_an_endless_loop_is_cancelled_whether_it_is_sharded_or_not():
+    code = f"""{PRESSING}
+for rows in (1, 16):
+    endless, _ = jt.scan(lambda h, _: (h.cos(), None), jt.ones(rows, 4), length=1 << 40)
+    print(interrupted(endless.sync, flushing(), 0.3), end=" ")
+    del endless
+    print(jt.array([1.0]).exp().log().round().item())"""
+    assert run(code, OMP_NUM_THREADS=2).split() == ["True", "1.0"] * 2
+
+
 def test_a_program_ends_at_once_although_its_kernel_cannot_be_divided():
     code = f"""{PRESSING}
 x = jt.array([1.0, 2.0, 3.0])

@@ -1,10 +1,13 @@
 """`scan` against the Python loop that it stands for."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import jitloom as jt
 from jitloom import nn
+from jitloom._engine.compiler.loop_passes.rounds import Fork
 from jitloom._engine.layers.trees import tree_leaves, tree_map
 
 
@@ -55,7 +58,7 @@ class RandomLoop:
     def __init__(self, seed, dtype="float64"):
         self.seed, rng = seed, np.random.default_rng(seed)
         rows, self.width, self.count = (
-            int(rng.choice(each)) for each in ([1, 3, 7], [1, 5, 8], [1, 2, 3, 6])
+            int(rng.choice(each)) for each in ([1, 3, 8, 32], [1, 5, 8], [1, 2, 3, 6])
         )
         self.reverse, width = bool(rng.integers(2)), self.width
         shapes = [(rows, width)] * 2 + [
@@ -96,7 +99,7 @@ class RandomLoop:
             others = [pool[n] for n in rng.integers(len(pool), size=2)]
             return {"n": carry["n"] + 1, "state": (others[0], pool[-1])}, [
                 others[1],
-                pool[-2].sum(),
+                pool[-2].sum(1),
             ]
 
         return scan(
@@ -111,7 +114,7 @@ def test_random_loops_on_the_reference_device(seed):
         check(lambda scan: loop(scan, *loop.inputs), loop.inputs, order=2)
 
 
-@pytest.mark.parametrize("seed", range(100, 103))
+@pytest.mark.parametrize("seed", [100, 208, 234])  # the last two nest loops
 def test_random_loops(seed, device):
     loop = RandomLoop(seed, "float32")
     check(lambda scan: loop(scan, *loop.inputs), loop.inputs, tolerance=2e-4)
@@ -348,3 +351,43 @@ def test_a_saved_loop_takes_any_length(rng, tmp_path):
     model = Recurrent()
     jt.jit.save(model, tmp_path / "model", input_spec=[jt.InputSpec([None, None, 3])])
     check_like(model, jt.jit.load(tmp_path / "model"), rng, [(6, 2), (1, 3)])
+
+
+def of_separate_samples(scan, weight, context, init, xs, times):
+    """Among its carries, slices and invariants, some have a row for each sample and some do not."""
+
+    def fn(state, x):
+        (h, clock), (x, t) = state, x
+        h = (h @ weight + x * t + context * clock).tanh()
+        return (nn.softmax(h, 1), clock * 0.5 + t), (h.sum(1), clock)
+
+    return scan(fn, (init, jt.ones(1)), (xs, times), None, True)
+
+
+def test_samples_that_never_meet_are_sharded(rng):
+    def forks(fn, *inputs):
+        report = jt.explain(*leaves(fn(jt.scan, *inputs)), device="cpu")
+        return [
+            each.library_call.shards
+            for each in report.kernels
+            if isinstance(each.library_call, Fork)
+        ]
+
+    for rows, shards in [(64, [4]), (10, [2]), (9, [])]:
+        shapes = (20, 20), (rows, 20), (rows, 20), (3, rows, 20), (3,)
+        inputs = [normal(rng, *shape, dtype="float32") for shape in shapes]
+        assert forks(of_separate_samples, *inputs) == shards
+        check(
+            partial(lambda given, scan: of_separate_samples(scan, *given), inputs),
+            inputs[:4],
+            tolerance=1e-4,
+        )
+    assert not forks(lambda scan: scan(lambda h, _: (h - h.mean(0), None), jt.ones(64, 4), None, 3))
+
+
+def test_a_failed_check_in_one_shard_is_raised():
+    def fn(n, x):
+        return n + 1, x * jt.array([1.0, 2.0])[n]
+
+    with pytest.raises(IndexError, match="index 2 is out of range"):
+        jt.scan(fn, 0, jt.ones(3, 16, 4))[1].sync()

@@ -17,7 +17,7 @@ from jitloom._engine.backends.base import CheckFailure, KernelText, Plan
 from jitloom._engine.backends.memory import capacity_for
 from jitloom._engine.backends.settings import SETTINGS, KernelTiming
 from jitloom._engine.compiler.codegen.writer import Argument, FrameSlot, Shifted
-from jitloom._engine.compiler.loop_passes.rounds import cursor_slots, launches_per_run, marker_of
+from jitloom._engine.compiler.loop_passes.rounds import Fork, launches_per_run, marker_of
 from jitloom._engine.compiler.nest import Kernel, LoopProgram, Nest
 from jitloom._engine.compiler.terms import Accumulator, Apply, Buffer, Check, Term
 from jitloom._engine.ir.expr import Index, product, total
@@ -41,7 +41,7 @@ class CompiledPlan(Plan):
         self.orders = program.orders
         self.input_types = [input.node.type for input in graph.inputs]
         codes = "".join("d" if t.weak and t.dtype.is_float else "q" for t in self.input_types)
-        self.frame = struct.Struct(f"q{codes}{len(program.outputs)}q{8 * cursor_slots(program)}x")
+        self.frame = struct.Struct(f"q{codes}{len(program.outputs)}q")
         inputs, outputs = len(self.input_types), len(program.outputs)
         self.first_slots = {"arena": 0, "input": 1, "output": 1 + inputs}
         self.first_slots["cursor"] = 1 + inputs + outputs
@@ -112,13 +112,24 @@ class CompiledPlan(Plan):
 
 def report_timings(plan: CompiledPlan, sizes: Sequence[int], nanoseconds: Sequence[int]) -> None:
     labels, counts = plan.profile
-    figures = counts(sizes)
+    figures, nanoseconds = counts(sizes), _without_forks(plan.program.kernels, nanoseconds)
     timings = [
         KernelTiming(name, source, elapsed, *figures[3 * n : 3 * n + 3])
         for n, ((name, source), elapsed) in enumerate(zip(labels, nanoseconds, strict=True))
     ]
     if SETTINGS.observer is not None:
         SETTINGS.observer(timings)
+
+
+def _without_forks(kernels: Sequence[Kernel], nanoseconds: Sequence[int]) -> list[int]:
+    """A fork's time is divided among its kernels as that of its first shard was."""
+    times = list(nanoseconds)
+    for number, kernel in enumerate(kernels):
+        if kernel.extern and isinstance(fork := kernel.extern.primitive, Fork):
+            own = slice(number + 1, number + 1 + fork.kernels)
+            scale, times[number] = times[number] / max(sum(times[own]), 1), 0
+            times[own] = [round(each * scale) for each in times[own]]
+    return times
 
 
 def _counts(kernel: Kernel) -> list[Index]:

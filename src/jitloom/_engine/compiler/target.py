@@ -50,6 +50,11 @@ class Target:
     # Graph passes
     sparse_ratio: int = 8  # a scatter stays one if the gather would visit this many times more
     min_padded_reads: int = 32  # of each element of a padded copy
+    max_shards: int = 0  # of a loop's batch, for a device whose threads can each run a loop
+    min_shard_rows: int = 4
+    usual_shard_rows: int = 16
+    max_shard_points: int = 1 << 21  # of one op in one round
+    max_shared_bytes: int = 3 << 18  # of the arrays that every shard reads
     # Lowering
     max_unrolled_reduction: int = 4
     max_inline_depth: int = 48
@@ -77,6 +82,7 @@ class SimdTarget(Target):
     cache_line: int
     gemm_tile_rows: int
     """The rows that an epilogue gets at a time."""
+    max_shards: int = 64
     task_elements: int = 2048
     max_accumulators: int = 8
     max_tile_accumulators: int = 12  # a plain product has no temporaries

@@ -29,6 +29,8 @@ class Input:
     order: Order
     donated: bool = False
     """Nothing reaches this buffer after the flush, so an output may be written over it."""
+    is_invariant: bool | None = None
+    """In a loop's body: whether every round gets the same array."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.autodiff import Projection, WithGradient, backpropagate, value_inputs
@@ -255,7 +255,7 @@ def _with_args(node: Node, new: Mapping[Node, Node]) -> Node:
     return Node(node.primitive, tuple([new.get(arg, arg) for arg in node.args]), node.type)
 
 
-def _batches(roots: Sequence[Node], stacks: Mapping[Node, Node], count: Index) -> list[Any]:
+def _batches(roots: Sequence[Node], stacks: Mapping[Node, Node], count: Index) -> list[Node]:
     """`roots` for all rounds at once, given some nodes for all rounds."""
     batcher, new = Batcher(count), {}
     for node in topological(roots, lambda each: () if each in stacks else each.args):
@@ -263,7 +263,7 @@ def _batches(roots: Sequence[Node], stacks: Mapping[Node, Node], count: Index) -
             new[node] = batcher.slice_of(stacks[node])
         elif any(arg in new for arg in node.args):
             new[node] = _with_args(node, new)
-    return batcher.stacked([new[root] for root in roots])
+    return cast("list[Node]", batcher.stacked([new[root] for root in roots]))
 
 
 def _dependents(order: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
@@ -525,7 +525,9 @@ def round_graph(
     carries = [n for n in kept if n < op.carries]
     first_invariant = op.carries + op.slices
     inputs = [
-        Input(x, row_major(x.type) if n < first_invariant else order_of(node.args[n]))
+        Input(x, row_major(x.type), is_invariant=False)
+        if n < first_invariant
+        else Input(x, order_of(node.args[n]), is_invariant=True)
         for n, x in ((n, new[parameters[n]]) for n in kept)
     ]
     outputs = [new[updates[n]] for n in carries]

@@ -59,7 +59,7 @@ def record_loop(
     operands = [*init, *xs, *(_operand(kind, *each) for each in invariants)]
     operands += [recorder.drawn[recorder.keys[x]] for x, _ in invariants if x in recorder.keys]
     attributes = ("sizes", sizes), ("length", length), ("reverse", reverse)
-    return apply(kind, scan_op(round), operands, attributes) if results else ()  # type: ignore[no-any-return]
+    return apply(kind, scan_op(round), operands, attributes) if results else ()
 
 
 def _operand(kind: type[TensorBase], value: Value, node: GradNode) -> Any:

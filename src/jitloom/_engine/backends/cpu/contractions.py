@@ -77,6 +77,10 @@ def _is_better_transposed(contraction: Contraction, layouts: Layouts) -> bool:
         channels = [axis for axis in contraction.m if stride_along(offset, axis) == 1]
         sliding = axes_of(*(index for index in lhs.index if len(axes_of(index)) > 1))
         return sliding.isdisjoint(channels) and extent_hint(channels) >= SMALL_M
+    if layouts.is_invariant(lhs.node) != layouts.is_invariant(rhs.node):
+        # What a loop packs only once is the rhs, unless it would fill less of a tile.
+        _, rows, columns, _ = contraction.hints
+        return layouts.is_invariant(lhs.node) and rows >= columns
     # With a small M and a large K, packing the rhs costs more than transposing the result.
     m = volume(contraction.m)
     has_large_k = extent_hint(contraction.k) >= 32 * SMALL_M

@@ -14,7 +14,7 @@ from jitloom._engine.backends.cpu.launch import TILE_M, CpuLibraryCall, Launch, 
 from jitloom._engine.backends.cpu.plan import CpuPlan
 from jitloom._engine.backends.cpu.plan_cache import stored_or_planned
 from jitloom._engine.backends.cpu.prepack import clear_prepack_cache, prepack
-from jitloom._engine.backends.cpu.rounds import marker_launch
+from jitloom._engine.backends.cpu.rounds import FORK, marker_launch, with_forks
 from jitloom._engine.backends.cpu.row_ops import claim_scan, partial_sort, sort_launch
 from jitloom._engine.backends.cpu.runner import Runner
 from jitloom._engine.backends.memory import CACHE_LINE
@@ -52,6 +52,7 @@ class CpuDevice(HostDevice):
             gemm_tile_rows=TILE_M,
         )
         self.runner = Runner(self.pool)
+        self.runner.builder.provided[FORK] = 0
         self._collectives = CollectiveCommands(self.runner)
 
     def plan(self, graph: Graph) -> Plan:
@@ -59,7 +60,7 @@ class CpuDevice(HostDevice):
 
     def _planned(self, graph: Graph) -> CpuPlan:
         program = compile_graph(graph, self.target, SETTINGS.debug_passes)
-        return CpuPlan(self.runner, graph, program, [_launch(k) for k in program.kernels])
+        return CpuPlan(self.runner, graph, program, with_forks(program, _launch))
 
     def release_cache(self) -> None:
         clear_prepack_cache()

@@ -15,6 +15,7 @@ from jitloom._engine.backends.cpu.runner import CommandBuffer, Linked, Runner
 from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.backends.memory import capacity_for
 from jitloom._engine.compiler.codegen.writer import Argument, Shifted
+from jitloom._engine.compiler.loop_passes.rounds import cursor_slots
 from jitloom._engine.compiler.nest import LoopProgram
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import floordiv
@@ -79,6 +80,7 @@ class CpuPlan(CompiledPlan):
                 if region == "input" and not graph.inputs[number].donated:
                     self._cacheable[kernel.writes[0]] = number, launch
         self._slots = {b: self.frame.size // 8 + 2 * n for n, b in enumerate(self._cacheable)}
+        self.first_slots["cursor"] += 2 * len(self._slots)
 
     def texts(self) -> list[str]:
         return ["\n".join(s.named_text for s in _sources(launch)) for launch in self.launches]
@@ -103,7 +105,7 @@ class CpuPlan(CompiledPlan):
         return CommandTemplate(
             words,
             kernels,
-            f"{self.frame.format}{2 * len(self._cacheable)}q",
+            f"{self.frame.format}{2 * len(self._cacheable)}q{8 * cursor_slots(self.program)}x",
             self.program.memory.arena_bytes,
             [(self.overwritten(each), each.nbytes) for each in self.program.outputs],
             self._prepacks(),

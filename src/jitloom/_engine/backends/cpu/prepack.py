@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 from jitloom._engine.backends.cpu.launch import Prepackable
 from jitloom._engine.backends.memory import Memory
+from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.errors import OutOfMemoryError
 from jitloom._engine.ir.expr import hint
 from jitloom._engine.ir.graph import Graph
@@ -28,19 +29,23 @@ _holders: WeakSet[Memory] = WeakSet()
 
 
 def prepack(graph: Graph) -> Graph:
-    """Give packing its own kernel where the result serves many blocks, calls or runs."""
+    """Give packing its own kernel where the result serves many blocks, calls, rounds or runs."""
     packers, repeats = {}, Counter[object]()
     for node in graph.nodes:
         call = node.primitive
         if isinstance(call, Prepackable) and (found := call.prepack_call(node.dtype)):
             packers[node] = found
             repeats[found[0], node.args[1]] += call.repeats
-    lasting = {input.node for input in graph.inputs if not input.donated}
+    lasting = {
+        input.node for input in graph.inputs if not input.donated and input.is_invariant is None
+    }
+    layouts = Layouts(graph.inputs)
 
     def pays(node: Node) -> bool:
         (pack, size), source = packers[node], node.args[1]
         is_weight = isinstance(source.primitive, Stored) and source.args[0] in lasting
-        return repeats[pack, source] > MAX_REPACKS or (is_weight and hint(size) >= MIN_CACHED_SIZE)
+        is_repeated = repeats[pack, source] > MAX_REPACKS or layouts.is_invariant(source)
+        return is_repeated or (is_weight and hint(size) >= MIN_CACHED_SIZE)
 
     chosen = set(filter(pays, packers))
 

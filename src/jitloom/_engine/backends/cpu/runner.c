@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #define SCRATCH_BYTES (16 << 20) /* only the pages that a kernel touches are ever mapped */
@@ -149,13 +150,43 @@ static const int64_t *command_at(const int64_t *first, int64_t number) {
     return first;
 }
 
+/* A fork's arguments, and those that the runner adds: the commands that follow it, and their times. */
+typedef struct { int64_t commands, *shard_slot, slots_to_end, *first, *frame, *times; progress_t *progress; } fork_t;
+
+/* A task runs a whole loop for one shard, on its own copy of the frame and its cursors. */
+static void run_shards(const int64_t *fork_args, int64_t begin, int64_t end, void *scratch) {
+    fork_t fork;
+    memcpy(&fork, fork_args, sizeof fork);
+    const int64_t shard_slot = fork.shard_slot - fork.frame, slots = shard_slot + fork.slots_to_end;
+    int64_t *args = scratch, *frame = memcpy(args + MAX_ARGUMENTS, fork.frame, slots * sizeof *frame);
+    scratch = frame + (slots | 511) + 1;
+    for (int64_t shard = begin; shard < end; shard++) {
+        progress_t own = {0};
+        const int64_t *buffer = fork.first;
+        int64_t *times = shard ? 0 : fork.times;
+        frame[shard_slot] = shard;
+        while (own.commands_begun < fork.commands && !own.check && !fork.progress->is_cancelled) {
+            kernel_t *kernel = (kernel_t *)buffer[0];
+            const int64_t count = buffer[2], tasks = resolve(buffer + 3, frame, &own);
+            const int64_t command = own.commands_begun++, started = times ? nanoseconds() : 0;
+            buffer += 5;
+            for (int64_t n = 0; n < count; n++, buffer += 2) args[n] = resolve(buffer, frame, &own);
+            if (tasks > 0) kernel(args, 0, tasks, scratch);
+            if (times) times[command] += nanoseconds() - started;
+            if (own.commands_begun <= command) buffer = command_at(fork.first, own.commands_begun);
+        }
+        if (own.check && __sync_bool_compare_and_swap(&fork.progress->check, 0, own.check))
+            fork.progress->value = own.value, fork.progress->size = own.size;
+    }
+}
+
 /* A command buffer is the thread count and the command count, and then for each command: the kernel,
  * its cost in chunks, its argument count, and a (source, offset) for its tasks and each argument.
- * A loop's last command jumps back, by lowering `commands_begun`.
+ * A loop's last command jumps back, by lowering `commands_begun`. A kernel of 0 is a fork.
  * A run that would outlast a time slice returns UNFINISHED, and must be resumed before another starts.
  * Where `times` is given, each command's nanoseconds are added to it. */
 void KERNEL(const int64_t *buffer, const int64_t *frame, progress_t *progress, int64_t *times) {
-    static int64_t started;
+    static int64_t started, command;
     const int threads = *buffer++, is_resumed = progress->is_resumed;
     const int64_t commands = *buffer++, stop = is_resumed ? progress->stop : commands;
     const int64_t *const first = buffer, *loop_head = buffer;
@@ -168,7 +199,7 @@ void KERNEL(const int64_t *buffer, const int64_t *frame, progress_t *progress, i
     if (is_resumed) {
         buffer = command_at(first, progress->commands_begun);
         work_and_wait(progress, NEVER);
-        if (times && started) times[progress->commands_begun - 1] += nanoseconds() - started;
+        if (times && started) times[command] += nanoseconds() - started;
     }
     started = 0;
     while (progress->commands_begun < stop && !progress->check && !progress->is_cancelled) {
@@ -179,7 +210,13 @@ void KERNEL(const int64_t *buffer, const int64_t *frame, progress_t *progress, i
         if (!is_resumed && cost && tasks > 0 && (cost > 2 * MAX_CHUNK_COST * chunks || nanoseconds() > deadline)) return;
         buffer += 5;
         for (int64_t n = 0; n < count; n++, buffer += 2) job.args[n] = resolve(buffer, frame, progress);
-        const int64_t command = progress->commands_begun++;
+        command = progress->commands_begun++;
+        if (!kernel) {
+            const int64_t added[] = {(int64_t)buffer, (int64_t)frame, times ? (int64_t)(times + command + 1) : 0, (int64_t)progress};
+            memcpy(job.args + count, added, sizeof added);
+            kernel = run_shards, buffer = command_at(buffer, job.args[0]);
+            progress->commands_begun += job.args[0];
+        }
         if (tasks <= 0) continue;
         if (times) started = nanoseconds();
         if (chunks > 1) {

@@ -103,7 +103,7 @@ def _step(plan: CompiledPlan, kernel: Kernel) -> KernelStep | LibraryStep | Mark
         case Start() | Wait() as primitive:
             return collective_step(extern, primitive)
         case LoopMarker() as marker:
-            return MarkerStep(marker, plan.locate(extern.buffer)[0] + 1)
+            return MarkerStep(marker, plan.locate(extern.buffer)[0] + 2)
     raise NotImplementedError(f"The cuda device cannot run {extern.node}.")
 
 

@@ -6,7 +6,7 @@ propagates to whatever is computed from its result, so a network needs no transp
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,7 +28,8 @@ class _Layout(NamedTuple):
 
 
 class Layouts:
-    def __init__(self, inputs: Iterable[Input]) -> None:
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        self._varying = {each.node for each in inputs if each.is_invariant is False}
         self._known = {i.node: _Layout(hint(i.node.type.size), False, i.order) for i in inputs}
 
     def order(self, node: Node) -> Order:
@@ -37,6 +38,10 @@ class Layouts:
                 if each not in self._known:
                     self._known[each] = self._derive(each)
         return self._known[node].order
+
+    def is_invariant(self, node: Node) -> bool:
+        """Whether it is in a loop's body, and is laid out only once for all rounds."""
+        return bool(self._varying) and self._varying.isdisjoint(topological([node]))
 
     def offset(self, node: Node, index: Sequence[Index]) -> Index:
         """Where `node[index]` lies once `node` is stored."""

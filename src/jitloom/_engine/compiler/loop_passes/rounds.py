@@ -7,11 +7,12 @@ has a cursor, which the markers move, so that every round runs the same kernels.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 from jitloom._engine.compiler.graph_passes.layout import Layouts
+from jitloom._engine.compiler.graph_passes.sharding import shard_body
 from jitloom._engine.compiler.nest import ExternCall, Kernel, LoopProgram, MemoryPlan, Place
 from jitloom._engine.compiler.target import Target
 from jitloom._engine.compiler.terms import Buffer
@@ -19,10 +20,10 @@ from jitloom._engine.ir.algebra import mod
 from jitloom._engine.ir.autodiff import Projection
 from jitloom._engine.ir.dtypes import INT64, UINT8
 from jitloom._engine.ir.expr import Index
-from jitloom._engine.ir.graph import Graph, row_major
+from jitloom._engine.ir.graph import Graph, Input, row_major
 from jitloom._engine.ir.loop import Loop, RoundGraph, Stacked, results_of_loops, round_graph
 from jitloom._engine.ir.node import ArrayType, Node, Primitive, stored
-from jitloom._engine.ir.reindex import axes_over, reindex
+from jitloom._engine.ir.reindex import axes_over, broadcast_to, reindex
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +38,9 @@ class PlannedLoop(Primitive):
     is_stacked: tuple[bool, ...]
     """For each other output: whether it has a slot for every round, or else two that alternate."""
     extras: tuple[ArrayType, ...]
+    shards: int
+    is_cut: list[bool]
+    """For each slice and invariant, by operand: whether a shard gets only its part."""
 
     def __repr__(self) -> str:
         return f"Loop(count={self.loop.count}, {len(self.body.kernels)} kernels)"
@@ -51,11 +55,13 @@ class Cursor(NamedTuple):
     """In bytes, for each round after the second."""
     alternates: bool
     """Whether every other step leads back."""
+    shard_step: Index
+    """In bytes. Without a fork it must be 0, since nothing then sets the shard's number."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LoopMarker(Primitive):
-    """Its buffer is the slot of the round's number, and the cursors' slots follow that."""
+    """Its buffer is the slot of the round's number. The shard's number and the cursors follow."""
 
     count: Index
     cursors: Sequence[Cursor]
@@ -66,6 +72,14 @@ class LoopMarker(Primitive):
         return (
             f"repeat the last {self.jump - 1} kernels" if self.jump else f"loop {self.count} times"
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Fork(Primitive):
+    """Each shard runs the next `kernels` by itself. Its buffer is the shard number's slot."""
+
+    shards: int
+    kernels: int
 
 
 BodyCompiler = Callable[[Graph, Callable[[LoopProgram], LoopProgram]], LoopProgram]
@@ -84,12 +98,16 @@ def plan_loops(graph: Graph, target: Target, compile_body: BodyCompiler) -> Grap
         if isinstance(node.primitive, Loop):
             each = round_graph(node, results[old], layouts.order)
             outputs[old] = each.outputs
-            return _planned(node.primitive, each, compile_body)
+            return _planned(node.primitive, each, target, compile_body)
         if not (node.args and isinstance(planned := node.args[0].primitive, PlannedLoop)):
             return node
         position, loop = outputs[old.args[0]][node.primitive], planned.loop
         slots = Node(Projection(position), node.args, planned.extras[position])
-        if isinstance(node.primitive, Stacked):
+        is_stack = isinstance(node.primitive, Stacked)
+        if slots.ndim > node.ndim + (not is_stack):  # each shard has a copy
+            slot, _, *others = axes_over(*slots.extents)
+            slots = reindex(slots, (slot, *others), (slot, 0, *others), in_bounds=True)
+        if is_stack:
             return slots
         last = 0 if loop.reverse else loop.count - 1
         last = last if planned.is_stacked[position] else mod(loop.count - 1, 2)
@@ -99,31 +117,41 @@ def plan_loops(graph: Graph, target: Target, compile_body: BodyCompiler) -> Grap
     return graph.rewritten(rule)
 
 
-def _planned(loop: Loop, each: RoundGraph, compile_body: BodyCompiler) -> Node:
-    graph, moving = each.graph, each.carries + each.slices
+def _planned(loop: Loop, each: RoundGraph, target: Target, compile_body: BodyCompiler) -> Node:
+    shards, graph, cut = shard_body(each.graph, each.carries, target)
     outputs = tuple([stored(x, row_major(x.type)) for x in graph.outputs])
     for output in outputs:
         output.origin = output.args[0].origin
     graph = Graph(graph.inputs, [*graph.nodes, *outputs], outputs)
-    body = compile_body(graph, lambda program: _with_invariants_first(program, moving))
+    body = compile_body(graph, lambda program: _with_invariants_first(program, graph.inputs))
     stacked = {n for result, n in each.outputs.items() if isinstance(result, Stacked)}
     is_stacked = tuple([n in stacked for n in range(len(outputs))])
+
+    def for_all_shards(x: Node) -> tuple[Index, ...]:
+        return x.extents if shards == 1 or x in cut else (shards, *x.extents)
+
     extras = [
-        ArrayType((loop.count if has_all else 2, *x.extents), x.dtype)
-        for x, has_all in zip(outputs, is_stacked, strict=True)
+        ArrayType((loop.count if has_all else 2, *for_all_shards(x)), x.dtype)
+        for x, has_all in zip(each.graph.outputs, is_stacked, strict=True)
     ]
     extras += [ArrayType([x.size], x.dtype) for x in body.outputs[len(outputs) :]]
+    operands, inputs = list(each.operands), [input.node for input in each.graph.inputs]
+    for n in range(each.carries):
+        operands[n] = broadcast_to(operands[n], for_all_shards(inputs[n]))
+    is_cut = [x in cut for x in inputs]
     operands = [
-        stored(x, row_major(x.type) if n < moving else graph.inputs[n].order)
-        for n, x in enumerate(each.operands)
+        stored(x, input.order if input.is_invariant else row_major(x.type))
+        for x, input in zip(operands, graph.inputs, strict=True)
     ]
-    planned = PlannedLoop(loop, body, each.carries, each.slices, is_stacked, tuple(extras))
-    return Node(planned, tuple(operands), ArrayType([body.memory.arena_bytes], UINT8))
+    planned = PlannedLoop(
+        loop, body, each.carries, each.slices, is_stacked, tuple(extras), shards, is_cut
+    )
+    return Node(planned, tuple(operands), ArrayType([shards * body.memory.arena_bytes], UINT8))
 
 
-def _with_invariants_first(body: LoopProgram, moving: int) -> LoopProgram:
+def _with_invariants_first(body: LoopProgram, inputs: Sequence[Input]) -> LoopProgram:
     """Hoist the kernels that read only invariants, such as those that prepack a weight."""
-    invariant = set(body.inputs[moving:])
+    invariant = {x for x, each in zip(body.inputs, inputs, strict=True) if each.is_invariant}
     rewritten = {k.nest.base for k in body.kernels if k.nest}.union(body.outputs)
     before, within = [], []
     for kernel in body.kernels:
@@ -162,68 +190,92 @@ def _inlined(loop: PlannedLoop, kernel: Kernel, places: dict[Buffer, Place]) -> 
     """Adds to `places`. A body's own loops have the lowest slots, so its places keep them."""
     body, call = loop.body, kernel.extern
     assert call is not None
-    counter = cursor_slots(body)
-    slots = (Place("cursor", n) for n in count(counter + 1))
-    moving, written = loop.carries + loop.slices, len(loop.is_stacked)
+    counter, cursors = cursor_slots(body), list[Cursor]()
+
+    def place(array: Buffer, cursor: Cursor | None) -> Place:
+        if cursor is None:
+            return places[array]
+        cursors.append(cursor)
+        return Place("cursor", counter + 1 + len(cursors))
+
+    outputs = _output_cursors(loop, call.extras)
+    own_arena = _fixed(call.buffer, body.memory.arena_bytes) if loop.shards > 1 else None
     regions = {
-        "arena": [places[call.buffer]],
+        "arena": [place(call.buffer, own_arena)],
         "cursor": [Place("cursor", n) for n in range(counter)],
-        "input": [next(slots) if n < moving else places[x] for n, x in enumerate(call.reads)],
-        "output": [next(slots) if n < written else places[x] for n, x in enumerate(call.extras)],
+        "input": [*map(place, call.reads, _input_cursors(loop, call.reads, outputs))],
+        "output": [place(*each) for each in zip_longest(call.extras, outputs)],
     }
     for buffer, (region, number, offset) in body.memory.places.items():
         outer = regions[region][number]
         places[buffer] = outer._replace(offset=outer.offset + offset)
         buffer.is_aligned = outer.region != "cursor"
 
-    hoisted = set(body.outputs[written:])
-    before = [each for each in body.kernels if not hoisted.isdisjoint(each.writes)]
-    within, cursors = body.kernels[len(before) :], list(_cursors(loop, call))
-
-    def marker(jump: int, reads: list[Buffer], writes: Sequence[Buffer]) -> Kernel:
-        slot, op = Buffer(INT64, 1), LoopMarker(loop.loop.count, cursors, jump)
-        places[slot] = Place("cursor", counter)
+    def control(op: Primitive, slot: int, reads: Sequence[Buffer], *writes: Buffer) -> Kernel:
+        places[buffer := Buffer(INT64, 1)] = Place("cursor", slot)
         node = Node(op, (), ArrayType((), INT64), call.node.origin)
-        return Kernel(None, ExternCall(slot, node, reads, tuple(writes)), kernel.origins)
+        return Kernel(None, ExternCall(buffer, node, list(reads), writes), kernel.origins)
 
-    results = call.extras[:written]
-    closing = marker(len(within) + 1, [*call.reads, *results], ())
-    return [*before, marker(0, call.reads, results), *within, closing]
+    hoisted, results = set(body.outputs[len(outputs) :]), call.extras[: len(outputs)]
+    before = [each for each in body.kernels if not hoisted.isdisjoint(each.writes)]
+    within, opening = body.kernels[len(before) :], LoopMarker(loop.loop.count, cursors)
+    if loop.shards > 1:
+        before.append(control(Fork(loop.shards, len(within) + 2), counter + 1, ()))
+    closing = control(replace(opening, jump=len(within) + 1), counter, [*call.reads, *results])
+    return [*before, control(opening, counter, call.reads, *results), *within, closing]
 
 
-def _cursors(loop: PlannedLoop, call: ExternCall) -> Iterator[Cursor]:
-    """Those of the carries, of the slices and of the outputs."""
-    body, last, reverse = loop.body, loop.loop.count - 1, loop.loop.reverse
+def _fixed(array: Buffer, shard_step: Index) -> Cursor:
+    return Cursor((array, 0), (array, 0), 0, False, shard_step)
 
-    def through(array: Buffer, part: Buffer) -> Cursor:
-        start, step = (last * part.size, -part.size) if reverse else (0, part.size)
-        return Cursor((array, start), (array, start + step), step * part.dtype.itemsize, False)
 
-    outputs = [
-        through(array, x) if has_all else Cursor((array, 0), (array, x.size), -x.nbytes, True)
-        for array, x, has_all in zip(call.extras, body.outputs, loop.is_stacked, strict=False)
-    ]
-    for init, update in zip(call.reads[: loop.carries], outputs, strict=False):
-        step = -update.step if update.alternates else update.step
-        yield Cursor((init, 0), update.first, step, update.alternates)
-    for n in range(loop.carries, loop.carries + loop.slices):
-        yield through(call.reads[n], body.inputs[n])
-    yield from outputs
+def _through_slots(loop: PlannedLoop, array: Buffer, part: Buffer, is_cut: bool) -> Cursor:
+    slot = part.size * (loop.shards if is_cut else 1)
+    start, step = ((loop.loop.count - 1) * slot, -slot) if loop.loop.reverse else (0, slot)
+    addresses = (array, start), (array, start + step)
+    return Cursor(*addresses, step * part.dtype.itemsize, False, part.nbytes * is_cut)
+
+
+def _output_cursors(loop: PlannedLoop, arrays: Sequence[Buffer]) -> list[Cursor]:
+    cursors, is_cut = [], loop.shards > 1
+    for array, part, is_stacked in zip(arrays, loop.body.outputs, loop.is_stacked, strict=False):
+        second, step = (array, loop.shards * part.size), loop.shards * part.nbytes
+        alternating = Cursor((array, 0), second, -step, True, part.nbytes * is_cut)
+        cursors.append(_through_slots(loop, array, part, is_cut) if is_stacked else alternating)
+    return cursors
+
+
+def _input_cursors(
+    loop: PlannedLoop, arrays: Sequence[Buffer], outputs: Sequence[Cursor]
+) -> Iterator[Cursor | None]:
+    for n, (array, part) in enumerate(zip(arrays, loop.body.inputs, strict=True)):
+        if n < loop.carries:  # a round behind its output
+            update = outputs[n]
+            step = -update.step if update.alternates else update.step
+            yield update._replace(first=(array, 0), second=update.first, step=step)
+        elif n < loop.carries + loop.slices:
+            yield _through_slots(loop, array, part, loop.is_cut[n])
+        else:
+            yield _fixed(array, part.nbytes) if loop.is_cut[n] else None
 
 
 def cursor_slots(program: LoopProgram) -> int:
     """How many its loops need at once."""
     places = program.memory.places
     markers = ((kernel, marker) for kernel in program.kernels if (marker := marker_of(kernel)))
-    return max((places[k.writes[0]].number + 1 + len(x.cursors) for k, x in markers), default=0)
+    return max((places[k.writes[0]].number + 2 + len(x.cursors) for k, x in markers), default=0)
 
 
 def launches_per_run(kernels: Sequence[Kernel]) -> list[Index]:
     """How often each runs."""
     counts: list[Index] = [1] * len(kernels)
     for end, kernel in enumerate(kernels, 1):
-        if marker := marker_of(kernel):
-            counts[end - marker.jump : end] = [
-                n * marker.count for n in counts[end - marker.jump : end]
-            ]
+        match kernel.extern and kernel.extern.primitive:
+            case LoopMarker(count=times, jump=jump):
+                repeated = slice(end - jump, end)
+            case Fork(shards=times, kernels=length):
+                repeated = slice(end, end + length)
+            case _:
+                continue
+        counts[repeated] = [times * each for each in counts[repeated]]
     return counts
