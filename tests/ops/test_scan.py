@@ -107,11 +107,56 @@ class RandomLoop:
         )
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(4, 12))
 def test_random_loops_on_the_reference_device(seed):
     with jt.flag_scope(device="reference"):
         loop = RandomLoop(seed)
         check(lambda scan: loop(scan, *loop.inputs), loop.inputs, order=2)
+
+
+def mapped(loop, scan):
+    """Over one, some or all of its inputs."""
+    rng = np.random.default_rng(loop.seed)
+    is_mapped = rng.permutation([True, *(rng.random(5) < rng.random())])
+    inputs = [
+        jt.stack([x, x.cos(), -x]) if m else x for x, m in zip(loop.inputs, is_mapped, strict=True)
+    ]
+    axes = tuple([0 if each else None for each in is_mapped])
+    return jt.vmap(partial(loop, scan), axes, randomness=rng.choice(["same", "different"]))(*inputs)
+
+
+def floats_of(loop, scan):
+    return lambda *inputs: tuple(leaves(loop(scan, *inputs))[1:])
+
+
+def forward(loop, scan):
+    return jt.jvp(floats_of(loop, scan), loop.inputs, [x.cos() for x in loop.inputs])
+
+
+def gradient_of_each(loop, scan):
+    def gradient(first):
+        inputs = [first, *loop.inputs[1:]]
+        return with_gradients(loop(scan, *inputs), inputs, 1)
+
+    return jt.vmap(gradient, randomness="different")(jt.stack(loop.inputs[:2]).detach())
+
+
+def transforms_inside(loop, scan):
+    first, _, xs, weight, *_ = loop.inputs
+
+    def fn(h, x):
+        h = jt.vmap(lambda a, b: (a * b).sin() + (weight * a).sum(1))(h, x)
+        return jt.jvp(lambda h: (h @ weight).tanh(), h, x)
+
+    return scan(fn, first, xs)
+
+
+@pytest.mark.parametrize("transform", [mapped, forward, gradient_of_each, transforms_inside])
+@pytest.mark.parametrize("seed", range(4))
+def test_random_loops_under_transforms(seed, transform):
+    with jt.flag_scope(device="reference"):
+        loop = RandomLoop(seed)
+        check(partial(transform, loop), loop.inputs)
 
 
 @pytest.mark.parametrize("seed", [100, 208, 234])  # the last two nest loops

@@ -76,7 +76,6 @@ from jitloom._jittor.creation import float32 as float
 from jitloom._jittor.creation import float64 as double
 from jitloom._jittor.creation import int32 as int
 from jitloom._jittor.execution import sync, sync_all
-from jitloom._jittor.loops import scan
 from jitloom._jittor.methods import base as _methods
 from jitloom._jittor.var import Var, from_dlpack, from_torch
 from jitloom._pickle_paths import set_public_module as _set_public_module

@@ -27,6 +27,7 @@ from jitloom._jittor.flags import (
 )
 from jitloom._jittor.functions import *  # noqa: F403
 from jitloom._jittor.log import LOG
+from jitloom._jittor.loops import scan
 from jitloom._jittor.memory import (
     clean_graph,
     display_max_memory_info,

@@ -62,7 +62,7 @@ def innermost(values: Iterable[Any]) -> Any:
     for value in values:
         if type(value) is Batched and (found is None or value.level.depth > found.depth):
             found = value.level
-    return found
+    return None if found is None or found.awaits_loop else found
 
 
 def levels_of(value: Value) -> list[Any]:

@@ -16,11 +16,13 @@ from jitloom._engine.ir.capture import GraphBreak, capturing, reporting_to
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops.loops import Round, RoundCall, Unread, round_variable, scan_op
 from jitloom._engine.purity import intrinsic
+from jitloom._engine.runtime.batched import TRANSFORMS, Batched
 from jitloom._engine.runtime.call_sites import user_site
 from jitloom._engine.runtime.checks import FAILED
 from jitloom._engine.runtime.executable import Use
 from jitloom._engine.runtime.value import Value, next_serial
 from jitloom._engine.tensor.base import TensorBase, TensorT, apply, fresh_leaf
+from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom._engine.tensor.generator import Generator
 from jitloom._engine.tensor.storage import Storage
@@ -42,7 +44,10 @@ def record_loop(
         recorder.first_new_tensor = len(LIVE_TENSORS.recent)
         carries = [recorder.variable(kind, x, x._stored.type.shape) for x in init]
         slices = [recorder.variable(kind, x, x._stored.type.shape[1:]) for x in xs]
+        levels = [level for level in CONTEXT.maps if not level.awaits_loop]
         try:
+            for level in levels:
+                level.awaits_loop = True
             with reporting_to(recorder):
                 results = [each._tracked() for each in step(carries, slices)]
         except GraphBreak as refusal:
@@ -52,6 +57,9 @@ def record_loop(
                 f"scan cannot record its function, because {refusal}.",
                 hint="It runs once, for all rounds. Choose by `where`, or write a Python loop.",
             ).with_traceback(refusal.__traceback__) from None
+        finally:
+            for level in levels:
+                level.awaits_loop = False
         for generator, count in recorder.drawn.items():
             rounds = xs[0]._stored.type.shape[0] if length is None else length
             generator.take(count * (rounds - 1))
@@ -91,6 +99,7 @@ class _RoundRecorder:
         """How many numbers a round takes."""
         self.keys: dict[Value, Generator] = {}
         """The operands that are a stream's key."""
+        self.phis = outer.phis if outer else {}
         self.call_back = outer.call_back if outer else operator.call
         self._start, self._variables = next_serial(), 0
         self._calls: list[_RecordedCall] = []
@@ -126,6 +135,9 @@ class _RoundRecorder:
     def recorded(self, call: Call, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
         if call.start is not None:
             raise GraphBreak("it has a collective")
+        if CONTEXT.duals and not CONTEXT.grad_enabled:
+            raise GraphBreak("it takes a forward-mode derivative without grad mode")
+        self._note_slices(operands)
         for value in operands if self._streams else ():
             number = getattr(value, "memory", None) if value and value.type.weak else None
             for key, generator in self._streams:
@@ -141,6 +153,11 @@ class _RoundRecorder:
         if self.outer is not None and not is_varying:
             self.outer.recorded(call, self._outside(operands), outputs)
 
+    def _note_slices(self, values: Sequence[Any]) -> None:
+        """What is made of an enclosing `vmap`'s slices exists only inside the loop."""
+        if TRANSFORMS:
+            self._varying.update(each for each in values if type(each) is Batched)
+
     def _outside(self, operands: Sequence[Any]) -> list[Any]:
         """An unread operand may vary, and is then known to `outer` by its type alone."""
         return [
@@ -154,6 +171,7 @@ class _RoundRecorder:
         if last is None or last.call is not call or last.parents or call.forwarded is not None:
             self._calls.append(last := _RecordedCall(call, inputs))
         last.parents = tuple(parents)
+        self._note_slices(inputs)
         is_varying = not self._varying.isdisjoint((*inputs, *parents))
         for position, node in enumerate(nodes):
             self._define(Use(len(self._calls) - 1, position), None, node, is_varying=is_varying)

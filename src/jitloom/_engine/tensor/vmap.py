@@ -90,6 +90,8 @@ class Level:
         self.size, self.randomness = size, randomness
         self.start = self.depth = next_serial()
         self.is_open = False
+        self.awaits_loop = False
+        """While a loop's round is recorded, on single slices. The loop is then batched whole."""
         self._draws, self._drawn = [] if draws is None else draws, 0
         """With randomness "same", what the first chunk drew, and how much of it this one has."""
 
