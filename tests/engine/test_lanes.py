@@ -9,6 +9,7 @@ import jitloom as jt
 from jitloom import nn
 from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.compiler.lanes import drift
+from jitloom._engine.compiler.nest import Store
 from jitloom._engine.ir.algebra import floordiv, indices, maximum, minimum, mod
 from jitloom._engine.ir.expr import evaluate
 from jitloom._engine.runtime.flush import clear_plans
@@ -59,9 +60,10 @@ def test_no_lane_drifts_beyond_the_bounds(lanes, rng):
         assert high >= (vectors - vectors[:, :1]).max()
 
 
-def test_windows_reach_both_ends_of_an_array(numbers):
+@pytest.mark.parametrize("dtype", ["float32", "int64", "bfloat16", "uint8"])
+def test_windows_reach_both_ends_of_an_array(dtype, numbers):
     x, maps = (
-        numbers(3, 37),
+        numbers(3, 37, dtype=dtype),
         ["2*i1-3", "3*i1", "4*i1-5", "40-i1", "i1*2/3", "i1/3*3+2-i1%3", "9*i1"],
     )
     schedules(lambda: [x.reindex([3, 50 + n], ["i0", at]) for n, at in enumerate(maps)])
@@ -80,6 +82,12 @@ def test_a_batch_of_tiny_products_is_one_nest(side, numbers):
     (schedule,) = schedules(lambda: [a @ b])
     if LANES == 16:
         assert schedule.nest.vector.extent >= LANES
+
+
+def test_planes_are_interleaved_by_whole_vectors(numbers):
+    planes, pixels = numbers(3, 75, 77), numbers(75, 77, 3)
+    (schedule,) = schedules(lambda: [planes.permute(1, 2, 0) + pixels])
+    assert not any(isinstance(each, Store) for each in schedule.nest.strided_accesses)
 
 
 def test_colliding_lanes_of_a_scatter_keep_their_order(numbers):

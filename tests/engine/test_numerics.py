@@ -212,7 +212,10 @@ def test_random_numbers_are_the_same_on_every_device(device):
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant < 60, reason="there is no wider float to ask")
 @pytest.mark.parametrize(
     ("name", "most"),
-    {"exp": 1, "log": 1, "log1p": 2, "atan": 2, "expm1": 3, "tanh": 3, "sin": 3, "cos": 3}.items(),
+    [
+        *[("exp", 1), ("log", 1), ("log1p", 2), ("atan", 2), ("erf", 2), ("expm1", 3)],
+        *[("tanh", 3), ("sin", 3), ("cos", 3), ("asin", 3), ("acos", 3)],
+    ],
 )
 def test_inline_functions_of_float64_are_accurate(name, most, rng):
     anything = rng.integers(0, 1 << 64, 200_000, dtype=np.uint64).view(np.float64)
@@ -221,7 +224,8 @@ def test_inline_functions_of_float64_are_accurate(name, most, rng):
     near_zeros = np.arange(1, 100_000) * (np.pi / 2)
     x = np.concatenate([anything, *ordinary, near_zeros, edges, SPECIAL])
     ours = getattr(jitloom.torch, name)
-    assert error_in_ulps(ours, getattr(np, name), x, wider=np.longdouble) <= most
+    exact, wider = (INLINE[name][0], float) if name == "erf" else (getattr(np, name), np.longdouble)
+    assert error_in_ulps(ours, exact, x, wider=wider) <= most
 
 
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant < 60, reason="there is no wider float to ask")

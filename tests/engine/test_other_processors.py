@@ -38,6 +38,7 @@ results = [
     new(30, 30, dtype="float64") @ new(30, 30, dtype="float64"), x.argsort(1)[0], x.cumsum(1),
     (x.sin() + x.cos()).log1p().expm1().floor().erf().sqrt() ** x, x[whole].max(1),
     (x.float16() + jt.rand(37, 21).bfloat16()) > 0, new(100_000).tanh().sum(),
+    x.t() + new(21, 37), x[:, ::2] + x[:, 10:], x.uint8()[:, ::3].float64()[::-1, ::-1].erf(),
     x.tan().asin().sinh().atanh() % x, x.float64().sin().expm1().log1p(),
 ]
 with contextlib.suppress(StopIteration):

@@ -67,7 +67,9 @@ NEEDING = {
     "flatten_loops": lambda: normal(3000, 3, 3) @ normal(3000, 3, 3).sin(),
     "vectorize": lambda: normal(3, 70).exp().sum(1),
     "transpose_operands": lambda: (normal(300, 1, 3) - normal(1, 400, 3)).sqr().sum(2).min(1),
-    "tile_loops": lambda: normal(64, 3, 32).permute(2, 1, 0) + normal(32, 3, 64),
+    "tile_loops": lambda: (
+        nn.pad(normal(64, 94), (1, 1)).transpose() + nn.pad(normal(96, 62), (1, 1))
+    ),
     "transpose_tiles": lambda: normal(64, 96).transpose() + normal(96, 64),
     "block_registers": lambda: normal(16, 4096) @ normal(4096),
     "cache_subexpressions": lambda: nn.softmax(normal(5, 70), 1),

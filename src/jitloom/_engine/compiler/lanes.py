@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from jitloom._engine.compiler.nest import Nest, is_strided
-from jitloom._engine.compiler.terms import Buffer, Load
+from jitloom._engine.compiler.terms import Load
 from jitloom._engine.ir.algebra import floordiv
 from jitloom._engine.ir.expr import Atom, Axis, Function, Index, coefficients, stride_along
 
@@ -75,14 +75,14 @@ def is_alike_in_all_lanes(condition: Index, vector: Axis, lanes: int) -> bool:
     return drift(floordiv(condition, lanes), vector, lanes) == (0, 0)
 
 
-def window_vectors(buffer: Buffer, offset: Index, vector: Axis, lanes: int) -> int | None:
+def window_vectors(offset: Index, vector: Axis, lanes: int) -> int | None:
     """How many adjacent vectors hold every lane of a load, if permuting them beats a gather."""
-    found = drift(offset, vector, lanes) if buffer.dtype.itemsize == 4 else None
+    found = drift(offset, vector, lanes)
     count = found and (found.high - found.low) // lanes + 1
     return count if count and count <= lanes // 4 else None
 
 
-def transposable(nest: Nest, vector: Axis, lanes: int, register_bytes: int) -> list[Load]:
+def transposable(nest: Nest, vector: Axis, lanes: int) -> list[Load]:
     """The gathers that are contiguous along the loop around the vector's, in an element-wise nest.
 
     A square of their elements is loaded as vectors, and transposed in registers.
@@ -97,6 +97,5 @@ def transposable(nest: Nest, vector: Axis, lanes: int, register_bytes: int) -> l
         for load in nest.loads
         if is_strided(load, vector) and stride_along(load.offset, row) == 1
         if stride_along(load.offset, vector) is not None and not (load.mask or load.inputs)
-        if load.dtype.itemsize * lanes <= register_bytes
-        if not window_vectors(load.buffer, load.offset, vector, lanes)
+        if not window_vectors(load.offset, vector, lanes)
     ]

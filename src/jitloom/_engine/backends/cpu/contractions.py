@@ -9,7 +9,7 @@ from functools import partial
 
 from jitloom._engine.backends.cpu.gemm import BLOCK_M, BLOCK_N, Gemm, Matrices
 from jitloom._engine.backends.cpu.host import instruction_set
-from jitloom._engine.backends.cpu.launch import by_stride, strided
+from jitloom._engine.backends.cpu.launch import by_stride, strided, tile_n
 from jitloom._engine.backends.cpu.winograd import as_winograd
 from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
 from jitloom._engine.compiler.graph_passes.layout import Layouts
@@ -29,6 +29,7 @@ MIN_BLOCKS = 16
 """A result of fewer blocks may leave threads idle, so it gets split-K."""
 MIN_SPLIT_K = 1024
 L1_ELEMENTS = 6144
+MAX_NARROW_K = 1024
 MIN_NARROW_SIZE = 1 << 16
 """Of the lhs. With less, the wasted tiles cost less than compiling a nest."""
 
@@ -165,7 +166,9 @@ def _has_small_rhs(contraction: Contraction) -> bool:
     if not (isinstance(m, int) and isinstance(n, int) and isinstance(k, int)):
         return False
     fills_vectors = contraction.dtype is FLOAT32 and n % instruction_set().lanes == 0
-    is_small = Target.max_unrolled_reduction < k <= L1_ELEMENTS // max(n, 16)
+    # Where even half of a GEMM's tile would be half empty, a nest wins from the next cache too.
+    longest = MAX_NARROW_K if 4 * n <= tile_n(FLOAT32) else L1_ELEMENTS // max(n, 16)
+    is_small = Target.max_unrolled_reduction < k <= longest
     return fills_vectors and is_small and m >= LARGE_M
 
 

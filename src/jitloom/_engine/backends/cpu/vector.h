@@ -28,23 +28,44 @@ typedef f32 f16, bf16;
 
 INLINE b8 tail_mask(int count) { return (i32){IOTA} < count; }
 
+/* Masked moves, for each size of element that has one. `raw` is what the instruction takes. */
+#define AVX512_LOAD(name, RAW, T, p, v, m) \
+    return (union { RAW raw; T typed; }){__builtin_ia32_load##name##_mask((const void *)p, (RAW){0}, LANE_BITS(m))}.typed;
+#define AVX512_STORE(name, RAW, T, p, v, m) \
+    return __builtin_ia32_store##name##_mask((void *)p, (union { T typed; RAW raw; }){v}.raw, LANE_BITS(m));
+#define AVX2_LOAD(name, RAW, T, p, v, m) return (union { RAW raw; T typed; }){__builtin_ia32_maskload##name((const void *)p, m)}.typed;
+#define AVX2_STORE(name, RAW, T, p, v, m) return __builtin_ia32_maskstore##name((void *)p, m, (union { T typed; RAW raw; }){v}.raw);
+typedef char bytes __attribute__((vector_size(LANES)));
+typedef long long quadwords __attribute__((vector_size(LANES * 8)));
+
 #if LANES == 16 && defined(__AVX512F__)
 #define LANE_BITS __builtin_ia32_cvtd2mask512
-#define X86_LOAD(p, m) __builtin_ia32_loadups512_mask((const f32_t *)p, (f32){0}, LANE_BITS(m))
-#define X86_STORE(p, v, m) __builtin_ia32_storeups512_mask((f32_t *)p, v, LANE_BITS(m))
+#define MOVE_8(WAY, ...) AVX512_##WAY(dquqi128, bytes, __VA_ARGS__)
+#define MOVE_16(WAY, ...) AVX512_##WAY(dquhi256, i16, __VA_ARGS__)
+#define MOVE_32(WAY, ...) AVX512_##WAY(ups512, f32, __VA_ARGS__)
 #elif LANES == 8 && defined(__AVX2__)
 #define LANE_BITS(m) __builtin_ia32_movmskps256((f32)m)
-#define X86_LOAD(p, m) __builtin_ia32_maskloadps256((const f32 *)p, m)
-#define X86_STORE(p, v, m) __builtin_ia32_maskstoreps256((f32 *)p, m, v)
+#define MOVE_32(WAY, ...) AVX2_##WAY(ps256, f32, __VA_ARGS__)
+#elif defined(__AVX2__)
+#define LANE_BITS(m) __builtin_ia32_movmskps((f32)m)
+#define MOVE_32(WAY, ...) AVX2_##WAY(ps, f32, __VA_ARGS__)
+#define MOVE_64(WAY, T, p, v, m) AVX2_##WAY(pd256, f64, T, p, v, CONVERT(m, quadwords))
+#endif
+#if LANES == 8 && defined(__AVX512F__)
+#define MOVE_64(WAY, ...) AVX512_##WAY(upd512, f64, __VA_ARGS__)
+#endif
+#ifndef MOVE_8
+#define MOVE_8(...)
+#define MOVE_16(...)
+#endif
+#ifndef MOVE_64
+#define MOVE_64(...)
 #endif
 #ifdef LANE_BITS
 INLINE int any_lane(b8 m) { return LANE_BITS(m); }
-#define MASKED_LOAD(T, p, m) if (sizeof *p == 4) return (union { f32 raw; T typed; }){X86_LOAD(p, m)}.typed;
-#define MASKED_STORE(T, p, v, m) if (sizeof *p == 4) return X86_STORE(p, ((union { T typed; f32 raw; }){v}.raw), m);
 #else
 INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return any; }
-#define MASKED_LOAD(T, p, m)
-#define MASKED_STORE(T, p, v, m)
+#define MOVE_32(...)
 #endif
 
 #if defined(__clang__)
@@ -69,15 +90,14 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
     INLINE T maximum_##T(T a, T b) { return select_##T(COMPARED(T, a, >, b) | COMPARED(T, a, !=, a), a, b); } \
     INLINE T minimum_##T(T a, T b) { return select_##T(COMPARED(T, a, <, b) | COMPARED(T, a, !=, a), a, b); }
 
-/* BITS is the signed integer vector of the same width. */
-#define COMMON_OPS(T, BITS)                                                                 \
+#define COMMON_OPS(T, WIDTH)                                                                \
     INLINE T splat_##T(T##_t x) { return (T){OVER_LANES(SAME, x)}; }                        \
     INLINE T select_##T(b8 m, T a, T b) {                                                   \
-        const BITS wide = CONVERT(m, BITS);                                                 \
-        return (T)(((BITS)a & wide) | ((BITS)b & ~wide));                                   \
+        const i##WIDTH wide = CONVERT(m, i##WIDTH);                                         \
+        return (T)(((i##WIDTH)a & wide) | ((i##WIDTH)b & ~wide));                           \
     }                                                                                       \
     INLINE T load_masked_##T(const T##_t *p, b8 m) {                                        \
-        MASKED_LOAD(T, p, m)                                                                \
+        MOVE_##WIDTH(LOAD, T, p, , m)                                                       \
         T v = {0};                                                                          \
         if (!any_lane(~m)) __builtin_memcpy(&v, p, sizeof v);                               \
         else EACH_LANE(LANES) if (m[l]) v[l] = p[l];                                        \
@@ -86,7 +106,7 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
     INLINE T load_##T(const T##_t *p) { T v; __builtin_memcpy(&v, p, sizeof v); return v; } \
     INLINE void store_##T(T##_t *p, T v) { __builtin_memcpy(p, &v, sizeof v); }             \
     INLINE void store_partial_##T(T##_t *p, T v, int count) {                               \
-        MASKED_STORE(T, p, v, tail_mask(count))                                             \
+        MOVE_##WIDTH(STORE, T, p, v, tail_mask(count))                                      \
         EACH_LANE(count) p[l] = v[l];                                                       \
     }
 
@@ -95,13 +115,13 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
     static inline T name(T a, T b) { EACH_LANE(LANES) a[l] = f(a[l], b[l]); return a; }
 
 /* A shift by the width or more moves every bit out. */
-#define INTEGER_VECTOR_OPS(T, BITS, UNSIGNED)                                           \
-    COMMON_OPS(T, BITS)                                                                 \
+#define INTEGER_VECTOR_OPS(T, WIDTH)                                                    \
+    COMMON_OPS(T, WIDTH)                                                                \
     LANEWISE2(pow_##T, T, scalar_pow_##T)                                               \
     INLINE T abs_##T(T a) { return select_##T(CONVERT(a < 0, b8), -a, a); }             \
     INLINE T shl_##T(T a, T b) {                                                        \
         const T##_t last = 8 * sizeof(T##_t) - 1;                                       \
-        return (T)((UNSIGNED)a << (UNSIGNED)(b & last)) & (T)((b & (T##_t)~last) == 0); \
+        return (T)((u##WIDTH)a << (u##WIDTH)(b & last)) & (T)((b & (T##_t)~last) == 0); \
     }                                                                                   \
     INLINE T shr_##T(T a, T b) {                                                        \
         const T##_t last = 8 * sizeof(T##_t) - 1;                                       \
@@ -109,16 +129,16 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
         return ((a >> (b & last)) & fits) | ((T)(a < 0) & ~fits);                       \
     }
 
-INTEGER_VECTOR_OPS(i8, i8, u8)
-INTEGER_VECTOR_OPS(i16, i16, u16)
-INTEGER_VECTOR_OPS(i32, i32, u32)
-INTEGER_VECTOR_OPS(i64, i64, u64)
-INTEGER_VECTOR_OPS(u8, i8, u8)
-INTEGER_VECTOR_OPS(u16, i16, u16)
-INTEGER_VECTOR_OPS(u32, i32, u32)
-INTEGER_VECTOR_OPS(u64, i64, u64)
-COMMON_OPS(f32, i32)
-COMMON_OPS(f64, i64)
+INTEGER_VECTOR_OPS(i8, 8)
+INTEGER_VECTOR_OPS(i16, 16)
+INTEGER_VECTOR_OPS(i32, 32)
+INTEGER_VECTOR_OPS(i64, 64)
+INTEGER_VECTOR_OPS(u8, 8)
+INTEGER_VECTOR_OPS(u16, 16)
+INTEGER_VECTOR_OPS(u32, 32)
+INTEGER_VECTOR_OPS(u64, 64)
+COMMON_OPS(f32, 32)
+COMMON_OPS(f64, 64)
 EXTREMES(i8, COMPARE) EXTREMES(i16, COMPARE) EXTREMES(i32, COMPARE) EXTREMES(i64, COMPARE_HALVES)
 EXTREMES(u8, COMPARE) EXTREMES(u16, COMPARE) EXTREMES(u32, COMPARE) EXTREMES(u64, COMPARE_HALVES)
 EXTREMES(f64, COMPARE_HALVES)
@@ -150,27 +170,37 @@ INLINE b8 at_most(i32 x, index_t limit) {
 }
 INLINE b8 at_least(i32 x, index_t limit) { return ~at_most(x, limit - 1); }
 
-/* Lane l gets the element at[l], of `a` or of `a` followed by `b`. The index wraps around. */
-#if !defined(__clang__)
-INLINE i32 permuted(i32 a, i32 at) { return __builtin_shuffle(a, at); }
-INLINE i32 permuted_pair(i32 a, i32 b, i32 at) { return __builtin_shuffle(a, b, at); }
-#elif LANES == 16 && defined(__AVX512F__)
-INLINE i32 permuted(i32 a, i32 at) { return __builtin_ia32_permvarsi512(a, at); }
-INLINE i32 permuted_pair(i32 a, i32 b, i32 at) { return __builtin_ia32_vpermi2vard512(a, at, b); }
+/* Lane l gets element at[l] of `a`, or of `a` followed by `b`. The index wraps around. */
+#if defined(__clang__)
+#define PERMUTED(T, a, at) ({ const T from = a; const i32 to = at & (LANES - 1); GATHER(T, from[to[l]]); })
+#define PERMUTED_PAIR(T, a, b, at) select_##T((at & LANES) != 0, PERMUTED(T, b, at), PERMUTED(T, a, at))
 #else
-INLINE i32 permuted(i32 a, i32 at) { return GATHER(i32, a[at[l] & (LANES - 1)]); }
-INLINE i32 permuted_pair(i32 a, i32 b, i32 at) { return select_i32((at & LANES) != 0, permuted(b, at), permuted(a, at)); }
+#define PERMUTED(T, a, at) __builtin_shuffle(a, CONVERT(at, T))
+#define PERMUTED_PAIR(T, a, b, at) __builtin_shuffle(a, b, CONVERT(at, T))
 #endif
 
 /* p[first + drift], from `count` vectors that start at first + low. Each vector is made to start at
  * one of the buffer's elements, from `least` to `last`; all that it then loses lies outside. */
-INLINE i32 load_window(const void *p, index_t first, i32 drift, int low, int count, int may_underrun, index_t least, index_t last) {
-    const index_t start = may_underrun ? index_maximum(first + low, least) : first + low;
-    const i32 at = drift + (i32_t)(first - start);
-#define PART(n) load_i32((const i32_t *)p + index_minimum(start + (n) * LANES, last))
-    const i32 near = count == 1 ? permuted(PART(0), at) : permuted_pair(PART(0), PART(1), at);
-    return count < 3 ? near : select_i32(at < 2 * LANES, near, count == 3 ? permuted(PART(2), at) : permuted_pair(PART(2), PART(3), at));
-#undef PART
+#define PART(T, p, n, last) load_##T((const T##_t *)p + index_minimum(start + n * LANES, last))
+#define WINDOW(T, p, first, drift, low, count, may_underrun, least, last) ({                            \
+    const index_t start = may_underrun ? index_maximum(first + low, least) : first + low;               \
+    const i32 at = drift + (i32_t)(first - start);                                                      \
+    WINDOW_##count(T, PART(T, p, 0, last), PART(T, p, 1, last), PART(T, p, 2, last), PART(T, p, 3, last)); })
+#define WINDOW_1(T, a, b, c, d) PERMUTED(T, a, at)
+#define WINDOW_2(T, a, b, c, d) PERMUTED_PAIR(T, a, b, at)
+#define WINDOW_3(T, a, b, c, d) select_##T(at < 2 * LANES, PERMUTED_PAIR(T, a, b, at), PERMUTED(T, c, at))
+#define WINDOW_4(T, a, b, c, d) select_##T(at < 2 * LANES, PERMUTED_PAIR(T, a, b, at), PERMUTED_PAIR(T, c, d, at))
+
+/* p[at[l]] in the wanted lanes, and zero in the others. Those read p[0], so none needs a branch. */
+#define MASKED_GATHER(T, p, INDEX, at, wanted) ({                 \
+    const INDEX safe = select_##INDEX(wanted, at, splat_##INDEX(0)); \
+    select_##T(wanted, GATHER(T, (p)[safe[l]]), splat_##T(0)); })
+INLINE f32 gather_f32(const void *p, i32 at, b8 wanted) {
+#if LANES == 16 && defined(__AVX512F__)
+    return __builtin_ia32_gathersiv16sf((f32){0}, p, at, LANE_BITS(wanted), 4);
+#else
+    return MASKED_GATHER(f32, (const f32_t *)p, i32, at, wanted);
+#endif
 }
 
 /* square[r][l] = from[l * stride + r] for `count` lanes, by log2(LANES) perfect shuffles. */
@@ -236,6 +266,13 @@ typedef f64_t half_f64 __attribute__((vector_size(LANES * 4)));
 typedef union { f32 whole; half_f32 half[2]; } split_f32;
 typedef struct { half_f64 low, high; } wide_acc;
 
+/* Through a union, the two halves would be stored and then loaded as one, which stalls. */
+#if defined(__clang__) || __GNUC__ >= 12
+#define JOINED(T, low, high) __builtin_shufflevector(low, high, IOTA)
+#else
+#define JOINED(T, low, high) (split_##T){.half = {low, high}}.whole
+#endif
+
 #if LANES == 16 && defined(__AVX512F__) && !defined(__clang__)
 #define widened(half) __builtin_ia32_cvtps2pd512_mask(half, (half_f64){0}, -1, 4)
 #elif LANES == 8 && defined(__AVX2__) && !defined(__clang__)
@@ -249,7 +286,7 @@ INLINE wide_acc wide_acc_add(wide_acc acc, f32 x) {
     return (wide_acc){acc.low + widened(parts.half[0]), acc.high + widened(parts.half[1])};
 }
 INLINE f32 wide_acc_lanes(wide_acc acc) {
-    return (split_f32){.half = {CONVERT(acc.low, half_f32), CONVERT(acc.high, half_f32)}}.whole;
+    return JOINED(f32, CONVERT(acc.low, half_f32), CONVERT(acc.high, half_f32));
 }
 INLINE f32 wide_acc_reduce(wide_acc acc) {
     const half_f64 pairs = acc.low + acc.high;

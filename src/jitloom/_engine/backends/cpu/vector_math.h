@@ -83,7 +83,7 @@ INLINE f32 log1p_f32(f32 x) {
 /* Where float32 has too few digits for the steps, they are taken in doubles, half a vector at a time. */
 #define BY_HALVES(function, ...) ({                                                     \
     const split_f32 whole[] = {__VA_ARGS__};                                            \
-    (split_f32){.half = {CONVERT(function(whole, 0), half_f32), CONVERT(function(whole, 1), half_f32)}}.whole; })
+    JOINED(f32, CONVERT(function(whole, 0), half_f32), CONVERT(function(whole, 1), half_f32)); })
 #define WIDENED(number) widened(whole[number].half[which])
 
 /* x - n * pi / 2. The product with the first part of that is exact. */
@@ -269,7 +269,7 @@ INLINE f32 atanh_f32(f32 x) {
 /* Functions of float64: the common ones by the methods above, and the rest lane by lane. */
 
 #define BY_LIBM(name) LANEWISE1(name##_f64, f64, __builtin_##name)
-BY_LIBM(sqrt) BY_LIBM(erf) BY_LIBM(tan) BY_LIBM(asin) BY_LIBM(acos)
+BY_LIBM(sqrt) BY_LIBM(tan)
 BY_LIBM(sinh) BY_LIBM(cosh) BY_LIBM(asinh) BY_LIBM(acosh) BY_LIBM(atanh)
 BY_LIBM(floor) BY_LIBM(ceil) BY_LIBM(trunc) BY_LIBM(rint)
 LANEWISE2(pow_f64, f64, __builtin_pow)
@@ -376,6 +376,30 @@ INLINE f64 atan2_f64(f64 y, f64 x) {
     return with_sign_f64(eighths * 0x1.921fb54442d18p-1 + (eighths * 0x1.1a62633145c07p-55 + select_f64(is_backward, -off, off)), y);
 }
 INLINE f64 atan_f64(f64 x) { return atan2_f64(x, splat_f64(1)); }
+INLINE f64 asin_f64(f64 x) { return atan2_f64(x, sqrt_f64((1 - x) * (1 + x))); }
+INLINE f64 acos_f64(f64 x) { return atan2_f64(sqrt_f64((1 - x) * (1 + x)), x); }
+
+INLINE f64 polynomial(f64 x, const f64_t *coefficients, int count) {
+    f64 sum = splat_f64(coefficients[0]);
+    _Pragma("GCC unroll 20") for (int n = 1; n < count; n++) sum = sum * x + coefficients[n];
+    return sum;
+}
+
+/* Chebyshev fits: of erf(x) / x - 1 in x**2 up to 1, then of erfc(x) * exp(x**2) in (x - 2) / (x + 2). */
+INLINE f64 erf_f64(f64 x) {
+    static const f64_t near[] = {5.957176147748911e-11, -1.1372848856791674e-09, 1.4659775274047436e-08,
+        -1.6350312701054695e-07, 1.6461000484121368e-06, -1.4925595266831182e-05, 0.0001205533111164271,
+        -0.000854832698083379, 0.0052239776248180145, -0.026866170645076792, 0.11283791670954879, -0.3761263890318375,
+        0.1283791670955126};
+    static const f64_t far[] = {-1.1352571477273627e-06, 1.272567661840228e-06, 4.011749647325067e-06,
+        1.3058577122278017e-06, -1.3998283772784976e-05, -2.7562209161129353e-05, 2.7527175557227246e-05,
+        0.00017435947400205157, 4.355558686575482e-05, -0.0009819769411038642, -0.00084714325299195,
+        0.006997461736971578, 0.0037328924043978336, -0.07897858101570611, 0.24165819424246585, -0.4271858474139585,
+        0.25539567631050575};
+    const f64 mag = minimum_f64(abs_f64(x), splat_f64(6)), t = mag * mag;
+    const f64 tail = exp_f64(-t) * polynomial((mag - 2) / (mag + 2), far, 17);
+    return with_sign_f64(select_f64(BELOW(mag, splat_f64(1)), mag + mag * polynomial(t, near, 13), 1 - tail), x);
+}
 
 /* Floor division and its remainder. No processor divides vectors of integers, but a double holds
  * any 32-bit quotient closely enough to be truncated exactly. */
@@ -391,8 +415,8 @@ INLINE half_i32 truncated_quotient(half_i32 a, half_i32 b) {
 INLINE i32 floordiv_i32(i32 a, i32 b) {
     const b8 multiplies = (b == 0) | (b == -1);
     const split_i32 dividend = {a}, divisor = {select_i32(multiplies, splat_i32(1), b)};
-    const i32 quotient = (split_i32){.half = {
-        truncated_quotient(dividend.half[0], divisor.half[0]), truncated_quotient(dividend.half[1], divisor.half[1])}}.whole;
+    const i32 quotient = JOINED(i32,
+        truncated_quotient(dividend.half[0], divisor.half[0]), truncated_quotient(dividend.half[1], divisor.half[1]));
     return select_i32(multiplies, a * b, quotient + ((quotient * b != a) & ((a ^ b) < 0)));
 }
 INLINE i32 mod_i32(i32 a, i32 b) { return (a - floordiv_i32(a, b) * b) & (b != 0); }
@@ -406,10 +430,16 @@ INLINE i32 mod_i32(i32 a, i32 b) { return (a - floordiv_i32(a, b) * b) & (b != 0
     const union { T whole; i32 half[2]; } words = {x};                             \
     SHUFFLE(i32, words.half[0], words.half[1], OVER_LANES(WORD_AT, upper)); })
 
+/* A hash is mostly taken modulo a power of two. */
+#define SHORTCUT_floordiv(T)
+#define SHORTCUT_mod(T) \
+    if (!any_lane(COMPARE_HALVES(T, b & (b - 1), !=, splat_##T(0)) | COMPARE_HALVES(T, b, <, splat_##T(1)))) return a & (b - 1);
+
 /* 64-bit types go lane by lane, unless both operands and the result fit an i32. */
 #define WIDE(name, T, IS_SIGNED)                                                                      \
     LANEWISE2(lanewise_##name##_##T, T, scalar_##name##_##T)                                          \
     INLINE T name##_##T(T a, T b) {                                                                   \
+        SHORTCUT_##name(T)                                                                            \
         const i32 dividend = WORD(T, a, 0), divisor = WORD(T, b, 0);                                  \
         const b8 is_truncated = (WORD(T, a, 1) != dividend >> 31) | (WORD(T, b, 1) != divisor >> 31); \
         const b8 may_overflow = IS_SIGNED ? dividend == -2147483647 - 1 : (dividend | divisor) < 0;   \

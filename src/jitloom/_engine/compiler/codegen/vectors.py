@@ -72,9 +72,16 @@ def conversion(value: str, source: DType, target: DType) -> str:
         value, source = f"-{value}", INT32
     if source.is_float and target.is_integer and target not in (INT32, INT64):
         # Wrap, as NumPy does.
-        value = f"CONVERT({value}, {'i32' if target.itemsize < 4 else 'i64'})"
+        source = INT32 if target.itemsize < 4 else INT64
+        value = f"CONVERT({value}, {short_name(source)})"
     elif source.is_integer and source.itemsize < 4 and target.is_float:
-        value = f"CONVERT({value}, i32)"
+        value, source = conversion(value, source, INT32), INT32
+    if source.is_integer and target.is_integer:
+        # GCC converts lane by lane where the width changes more than twofold.
+        least, most = sorted((source.itemsize, target.itemsize))
+        between = [size for size in (2, 4) if least < size < most]
+        for size in between if source.itemsize == least else reversed(between):
+            value = f"CONVERT({value}, {source.kind[0]}{8 * size})"
     if source.working is not target.working:
         value = f"CONVERT({value}, {short_name(target.working)})"
     return value if target is target.working else decoded(encoded(value, target), target)
@@ -250,26 +257,27 @@ class VectorWriter(NestWriter):
         kind, pointer, lanes = short_name(storage), self.argument(buffer), self.schedule.lanes
         assert vector is not None
         is_whole, start = not mask and self.lanes == ALL_LANES, self._starts[buffer]
-        if count := window_vectors(buffer, offset, vector, lanes):
+        if count := window_vectors(offset, vector, lanes):
             low, _ = drift(offset, vector, lanes) or (0, 0)
             at, drifts = self.offset(buffer, offset), self.lane_drift(offset)
+            bits = f"i{8 * storage.itemsize}"
             if count == 1 and not (low or mask):
-                return f"({kind})permuted(load_i32((const i32_t *){pointer} + ({at})), {drifts})"
+                whole = f"load_{bits}((const {bits}_t *){pointer} + ({at}))"
+                return f"({kind})PERMUTED({bits}, {whole}, {drifts})"
             ends = f"-{self.argument(start)}, {self.argument(buffer.size - 1 - start)}"
-            window = f"{at}, {drifts}, {low}, {count}, {int(bool(low or mask))}, {ends}"
-            bits = f"load_window({pointer}, {window})"
-            return f"({kind})({bits} & {self.wanted_lanes(mask)})" if mask else f"({kind}){bits}"
+            window = f"({at}), {drifts}, {low}, {count}, {int(bool(low or mask))}, {ends}"
+            text = f"({kind})WINDOW({bits}, {pointer}, {window})"
+            choice = [self.wanted_lanes(mask), text, splat("0", storage)]
+            return operation("where", storage, choice) if mask else text
         fits = isinstance(buffer.size, int) and buffer.size < 1 << 31
         width = INT32 if fits else INT64
         is_plain = is_whole and (self.stride(offset) is not None or not fits)
         if not is_plain and (offsets := self.lane_values(offset, width)):
-            # A lane that is not wanted reads the first element, so no lane needs a branch.
-            wanted = self.declare(BOOL, self.wanted_lanes(mask) or "splat_i32(-1)")
-            at = self.declare(
-                width, operation("where", width, [wanted, offsets, splat("0", width)])
-            )
-            elements = f"GATHER({kind}, ({pointer} - {self.argument(start)})[{at}[l]])"
-            return operation("where", storage, [wanted, elements, splat("0", storage)])
+            wanted = self.wanted_lanes(mask) or "splat_i32(-1)"
+            first = f"{pointer} - {self.argument(start)}"
+            if fits and storage.itemsize == 4:
+                return f"({kind})gather_f32({first}, {offsets}, {wanted})"
+            return f"MASKED_GATHER({kind}, {first}, {short_name(width)}, {offsets}, {wanted})"
         with self.each_lane() as loop:
             if is_whole:
                 return f"GATHER({kind}, {self.element(buffer, offset)})"
@@ -350,4 +358,6 @@ class VectorWriter(NestWriter):
         else:
             pair = [splat(place, dtype), splat(f"{value}[l]", dtype)]
             update = f"= {operation(store.combine, dtype, pair)}[0]"
+        if self.lanes == ALL_LANES:
+            self.line(f"#pragma GCC unroll {self.schedule.lanes}")
         self.line(f"EACH_LANE({self.lanes}) {place} {update};")

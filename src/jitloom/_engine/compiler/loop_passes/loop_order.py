@@ -24,6 +24,7 @@ from jitloom._engine.ir.algebra import (
     substitute,
     unravel,
 )
+from jitloom._engine.ir.elementwise import WHERE
 from jitloom._engine.ir.expr import (
     Axis,
     Index,
@@ -38,6 +39,8 @@ from jitloom._engine.ir.expr import (
     volume,
 )
 
+MAX_INTERLEAVED = 4
+"""The arrays that one vector may take its lanes from, in turn."""
 Copied = tuple[Nest, list[Nest]]
 """A nest, and those that make the copies which it reads."""
 LoopPass = Callable[[LoopProgram, Target], LoopProgram]
@@ -149,7 +152,7 @@ def _vector_cost(nest: Nest, axis: Axis, target: Target) -> float:
 
 def _window_vectors(access: Load | Store, axis: Axis, target: Target) -> int | None:
     if isinstance(access, Load) and isinstance(target, SimdTarget):
-        return window_vectors(access.buffer, access.offset, axis, target.lanes)
+        return window_vectors(access.offset, axis, target.lanes)
     return None
 
 
@@ -165,6 +168,8 @@ def flatten_loops(nest: Nest, target: Target) -> Nest:
     if not isinstance(rows[-1].extent, int) or rows[-1].extent >= target.lanes:
         return nest
     best, least = nest, min(_vector_cost(nest, axis, target) for axis in rows + nest.inner)
+    if rows[-1].extent <= MAX_INTERLEAVED:
+        nest = _reading(nest, _interleaved_loads(nest, rows[-1], target))
     for count in range(2, len(rows) + 1):
         joined = rows[-count:]
         flat = Axis(rows[-1].name + "f", volume(joined))
@@ -178,6 +183,19 @@ def flatten_loops(nest: Nest, target: Target) -> Nest:
         if not isinstance(flat.extent, int) or flat.extent % target.lanes == 0:
             break
     return best
+
+
+def _interleaved_loads(nest: Nest, axis: Axis, target: Target) -> dict[Term, Term]:
+    """Each load that jumps far along `axis`, as a choice among its few positions there."""
+    chosen: dict[Term, Term] = {}
+    for load in nest.loads:
+        if step_hint(load.offset, axis) > target.lanes and not load.inputs:
+            value, *others = (Substitution({axis: n}).term(load) for n in range(hint(axis.extent)))
+            for n, other in enumerate(others, 1):
+                args = terms.predicate((axis - n,)), other, value
+                value = terms.make(terms.Apply, load.dtype, args, WHERE)
+            chosen[load] = value
+    return chosen
 
 
 def _vectorized(nest: Nest, target: Target) -> Nest:
@@ -208,7 +226,7 @@ def tile_loops(nest: Nest, target: Target) -> Nest:
     others = tuple(axis for axis in nest.outer if axis not in (vector, unit))
     if isinstance(target, SimdTarget):  # `transpose_tiles` needs only the order of the loops
         ordered = replace(nest, outer=(*others, unit, vector))
-        if transposable(ordered, vector, target.lanes, 8 * target.lanes):
+        if transposable(ordered, vector, target.lanes):
             return ordered
     values: dict[Axis, Index] = {}
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from jitloom._engine.compiler.lanes import transposable
+from jitloom._engine.compiler.lanes import transposable, window_vectors
 from jitloom._engine.compiler.loop_passes.register_blocking import block_for_vectors
 from jitloom._engine.compiler.nest import Kernel, LoopProgram, Nest, Schedule, Store, schedule_pass
 from jitloom._engine.compiler.target import SimdTarget
@@ -150,6 +150,10 @@ def _lanes_for(nest: Nest, lanes: int) -> int:
         and (isinstance(t, Accumulator) or (axis in t.axes if axis else t.axes))
     ]
     is_wide = any(isinstance(t, Accumulator) or t.dtype.is_float or _is_expensive(t) for t in wide)
+    if axis and wide and not is_wide:  # a shuffled load may read only one register past the end
+        apart = [x for x in nest.loads if stride_along(x.offset, axis) != 1]
+        windows = [x for x in apart if window_vectors(x.offset, axis, lanes)]
+        is_wide = any(x in wide for x in windows + transposable(nest, axis, lanes))
     return max(lanes // 2, 4) if is_wide or (wide and axis is None) else lanes
 
 
@@ -175,7 +179,7 @@ def block_registers(old: SimdSchedule, target: SimdTarget) -> SimdSchedule:
 @schedule_pass
 def transpose_tiles(old: SimdSchedule, target: SimdTarget) -> SimdSchedule:
     vector = None if old.epilogue_of else old.nest.vector
-    loads = vector and transposable(old.nest, vector, old.lanes, 4 * target.lanes)
+    loads = vector and transposable(old.nest, vector, old.lanes)
     return replace(old, transposed=tuple(loads)) if loads else old
 
 
