@@ -118,9 +118,11 @@ class _Alias:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        # Swapping out the placeholder leaves the real module's name and spec as they are.
+        # Swapping out the placeholder leaves the real module's spec as it is.
         real = self._real_name(module.__name__)
         sys.modules[module.__name__] = importlib.import_module(real)
+        if module.__name__ == "torch":  # libraries check paths such as "torch.nn" against it
+            sys.modules[real].__name__ = "torch"
         # Importing a submodule again would bind it over a function of its name, as `alexnet` is.
         for name, loaded in list(sys.modules.items()):
             if name.startswith(f"{real}."):

@@ -12,12 +12,16 @@ from jitloom.torch._compat.placeholders import PLACEHOLDERS
 def test_a_row_imports_and_refuses_to_be_used(path):
     module = importlib.import_module(f"jitloom.torch.{path}".rstrip("."))
     for word in PLACEHOLDERS[path].split():
-        name, _, member = word.strip("@()").partition(".")
+        name, _, member = word.strip("@()?").partition("=")[0].partition(".")
         found = getattr(module, name)
         assert found is getattr(module, name)
         if word.startswith("@"):
             assert (found("key") if word.endswith("()") else found)(len) is len
-        elif name.endswith(("Error", "Exception")):
+        elif word.endswith("?"):
+            assert found() is False
+        elif "=" in word:
+            assert word == f"{name}={found!r}"
+        elif name.endswith(("Error", "Exception", "Warning")):
             assert issubclass(found, Exception)
         else:
             with pytest.raises(NotImplementedError, match=f"does not have torch.*{word} yet"):

@@ -99,7 +99,7 @@ def test_plain_pickle_opens_it_in_a_process_that_has_imported_nothing(name):
 def test_only_stored_module_names_get_a_stand_in():
     for name in (
         "jitloom.nn._nothing",
-        "jitloom.torch._inductor",
+        "jitloom.torch._nothing",
         "jitloom.loading._channel",
     ):  # stored name
         with pytest.raises(ModuleNotFoundError):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
+from jitloom._engine.runtime.batched import TRANSFORMS, Batched
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._compat.absent import absent
 from jitloom.torch._ops import autocast, dispatch
@@ -43,6 +44,17 @@ def _is_torch_function_all_disabled() -> bool:
 
 def _len_torch_function_stack() -> int:
     return len(dispatch.STATE.modes)
+
+
+def _len_torch_dispatch_stack() -> int:
+    return 0
+
+
+def _are_functorch_transforms_active() -> bool:
+    return bool(TRANSFORMS)
+
+
+_functorch = SimpleNamespace(is_functorch_wrapped_tensor=lambda x: isinstance(x._stored, Batched))
 
 
 def _log_api_usage_once(event: str) -> None:

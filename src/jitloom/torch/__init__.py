@@ -4,6 +4,7 @@ The ops come from `_ops/registry.py`. Type checkers read the generated `__init__
 """
 
 import math as _math
+import sys as _sys
 import typing as _typing
 
 from jitloom._engine.runtime.collector import young_collections_only as _young_collections_only
@@ -61,6 +62,8 @@ _find_submodule = _absent(__name__)
 
 
 def __getattr__(name: str) -> _typing.Any:
+    if name == "torch":  # PyTorch imports itself, and programs come to write `torch.torch`
+        return _sys.modules[__package__]
     return _lazy.find(name) if name in _lazy.LAZY_NAMES else _find_submodule(name)
 
 

@@ -33,7 +33,8 @@ from jitloom.torch._ops.random import initial_seed as initial_seed, manual_seed 
 from jitloom.torch._ops.random import randint as randint, randint_like as randint_like, randperm as randperm
 from jitloom.torch._ops.random import seed as seed, set_rng_state as set_rng_state
 from jitloom.torch._ops.segments import segment_reduce as segment_reduce
-from jitloom.torch._ops.settings import _assert as _assert, _check as _check, _check_tensor_all as _check_tensor_all
+from jitloom.torch._ops.settings import _assert as _assert, _assert_async as _assert_async, _check as _check
+from jitloom.torch._ops.settings import _check_tensor_all as _check_tensor_all
 from jitloom.torch._ops.settings import _check_tensor_all_with as _check_tensor_all_with, _check_value as _check_value
 from jitloom.torch._ops.settings import _check_with as _check_with
 from jitloom.torch._ops.settings import are_deterministic_algorithms_enabled as are_deterministic_algorithms_enabled
@@ -42,6 +43,7 @@ from jitloom.torch._ops.settings import get_float32_matmul_precision as get_floa
 from jitloom.torch._ops.settings import get_num_interop_threads as get_num_interop_threads
 from jitloom.torch._ops.settings import get_num_threads as get_num_threads
 from jitloom.torch._ops.settings import is_deterministic_algorithms_warn_only_enabled as is_deterministic_algorithms_warn_only_enabled
+from jitloom.torch._ops.settings import set_deterministic_debug_mode as set_deterministic_debug_mode
 from jitloom.torch._ops.settings import set_float32_matmul_precision as set_float32_matmul_precision
 from jitloom.torch._ops.settings import set_flush_denormal as set_flush_denormal
 from jitloom.torch._ops.settings import set_num_interop_threads as set_num_interop_threads
@@ -52,7 +54,7 @@ from jitloom.torch._ops.symbolic import sym_float as sym_float, sym_fresh_size a
 from jitloom.torch._ops.symbolic import sym_ite as sym_ite, sym_max as sym_max, sym_min as sym_min, sym_not as sym_not
 from jitloom.torch._ops.symbolic import sym_sqrt as sym_sqrt, sym_sum as sym_sum
 from jitloom.torch._ops.top_level_forms import bartlett_window as bartlett_window, batch_norm as batch_norm
-from jitloom.torch._ops.top_level_forms import chain_matmul as chain_matmul, cholesky as cholesky
+from jitloom.torch._ops.top_level_forms import celu_ as celu_, chain_matmul as chain_matmul, cholesky as cholesky
 from jitloom.torch._ops.top_level_forms import cholesky_inverse as cholesky_inverse, cholesky_solve as cholesky_solve
 from jitloom.torch._ops.top_level_forms import constant_pad_nd as constant_pad_nd, det as det, digamma as digamma
 from jitloom.torch._ops.top_level_forms import dropout as dropout, embedding as embedding, geqrf as geqrf
@@ -66,7 +68,8 @@ from jitloom.torch._ops.top_level_forms import native_batch_norm as native_batch
 from jitloom.torch._ops.top_level_forms import native_group_norm as native_group_norm
 from jitloom.torch._ops.top_level_forms import native_layer_norm as native_layer_norm, orgqr as orgqr, ormqr as ormqr
 from jitloom.torch._ops.top_level_forms import pca_lowrank as pca_lowrank, pinverse as pinverse, polygamma as polygamma
-from jitloom.torch._ops.top_level_forms import qr as qr, slogdet as slogdet, svd as svd, svd_lowrank as svd_lowrank
+from jitloom.torch._ops.top_level_forms import qr as qr, selu_ as selu_, slogdet as slogdet, svd as svd
+from jitloom.torch._ops.top_level_forms import svd_lowrank as svd_lowrank, threshold_ as threshold_
 from jitloom.torch._ops.top_level_forms import triangular_solve as triangular_solve, vander as vander
 from jitloom.torch._tensor.devices import device as device, get_default_device as get_default_device
 from jitloom.torch._tensor.devices import set_default_device as set_default_device
@@ -98,10 +101,13 @@ from jitloom.torch._tensor.views import transpose as transpose, t as t, tensor_s
 from jitloom.torch._tensor.views import unflatten as unflatten, unsafe_split as unsafe_split, unsqueeze as unsqueeze
 from jitloom.torch.accelerator import get_device_module as get_device_module
 from jitloom.torch.amp import GradScaler as GradScaler, autocast as autocast
+from jitloom.torch.amp import clear_autocast_cache as clear_autocast_cache
 from jitloom.torch.amp import get_autocast_cpu_dtype as get_autocast_cpu_dtype, get_autocast_dtype as get_autocast_dtype
 from jitloom.torch.amp import get_autocast_gpu_dtype as get_autocast_gpu_dtype
+from jitloom.torch.amp import is_autocast_cache_enabled as is_autocast_cache_enabled
 from jitloom.torch.amp import is_autocast_cpu_enabled as is_autocast_cpu_enabled
-from jitloom.torch.amp import is_autocast_enabled as is_autocast_enabled
+from jitloom.torch.amp import is_autocast_enabled as is_autocast_enabled, set_autocast_dtype as set_autocast_dtype
+from jitloom.torch.amp import set_autocast_enabled as set_autocast_enabled
 from jitloom.torch.autograd import is_anomaly_enabled as is_anomaly_enabled
 from jitloom.torch.autograd._methods import detach as detach
 from jitloom.torch.cuda import Event as Event, Stream as Stream
@@ -123,7 +129,8 @@ from jitloom.torch.sparse import sparse_coo_tensor as sparse_coo_tensor, sparse_
 from jitloom.torch.sparse import sparse_csr_tensor as sparse_csr_tensor, spmm as spmm, to_sparse as to_sparse
 from jitloom.torch.sparse import to_sparse_coo as to_sparse_coo, to_sparse_csc as to_sparse_csc
 from jitloom.torch.sparse import to_sparse_csr as to_sparse_csr
-from jitloom.torch.storage import UntypedStorage as UntypedStorage, untyped_storage as untyped_storage
+from jitloom.torch.storage import UntypedStorage as UntypedStorage, is_storage as is_storage
+from jitloom.torch.storage import untyped_storage as untyped_storage
 from jitloom.torch.version import __version__ as __version__
 from numpy.typing import NDArray
 from typing import Any
@@ -144,7 +151,9 @@ bfloat16: dtype
 bool: dtype
 cdouble: dtype
 cfloat: dtype
+chalf: dtype
 complex128: dtype
+complex32: dtype
 complex64: dtype
 double: dtype
 e: _float
@@ -168,6 +177,11 @@ long: dtype
 nan: _float
 newaxis: None
 pi: _float
+qint32: dtype
+qint8: dtype
+quint2x4: dtype
+quint4x2: dtype
+quint8: dtype
 short: dtype
 uint16: dtype
 uint32: dtype

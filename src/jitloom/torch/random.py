@@ -8,6 +8,7 @@ from typing import Any
 
 from jitloom._pickle_paths import set_public_module as _set_public_module
 from jitloom.torch._compat.absent import absent
+from jitloom.torch._ops.random import default_generator as default_generator
 from jitloom.torch._ops.random import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
 
 __all__ = ["fork_rng", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]

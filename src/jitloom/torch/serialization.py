@@ -7,10 +7,10 @@ import importlib
 import pickle
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from operator import methodcaller
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.tensor.flushing import compute
@@ -31,6 +31,8 @@ from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn.parameter import Parameter
 from jitloom.torch.storage import UntypedStorage
 
+DEFAULT_PROTOCOL = 2
+MAP_LOCATION: TypeAlias = Callable[[Any, str], Any] | devices.device | str | dict[str, str] | None
 _PACKAGE = "jitloom.torch"
 _safe: list[Any] = []
 
@@ -94,7 +96,7 @@ def save(
     obj: Any,
     f: Any,
     pickle_module: Any = pickle,
-    pickle_protocol: int = 2,
+    pickle_protocol: int = DEFAULT_PROTOCOL,
     _use_new_zipfile_serialization: bool = True,
 ) -> None:
     """Write `obj`, all or nothing: as PyTorch would, or as safetensors if the name ends so."""

@@ -155,5 +155,9 @@ def untyped_storage(input: Tensor) -> UntypedStorage:
     return storage
 
 
+def is_storage(obj: object) -> bool:
+    return isinstance(obj, UntypedStorage)
+
+
 declare_absent(UntypedStorage, "byteswap from_buffer pin_memory resize_")
 __getattr__ = absent(__name__)

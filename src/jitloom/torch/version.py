@@ -7,3 +7,5 @@ __all__ = ["cuda", "hip"]
 __version__ = TorchVersion("2.13.0+jitloom")
 cuda: str | None = None
 hip: str | None = None
+xpu: str | None = None
+debug, git_version = False, ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import importlib
 import importlib.util
 import sys
@@ -37,7 +38,7 @@ def absent(module: str) -> Callable[[str], Any]:
             is_package = "__path__" in namespace or module in _PARENTS
             if is_package and importlib.util.find_spec(f"{module}.{name}"):
                 return importlib.import_module(f"{module}.{name}")
-            if (found := _placeholder(module, name)) is not None:
+            if (found := _placeholder(module, name)) is not NotImplemented:
                 return namespace.setdefault(name, found)
         raise absent_name(f"{module.removeprefix('jitloom.')}.{name}")
 
@@ -85,7 +86,7 @@ def _refusal(path: str) -> Callable[..., Any]:
 
 
 def _placeholder(module: str, name: str) -> Any:
-    """What the table makes of this name, if it is there."""
+    """What the table makes of this name, or `NotImplemented`."""
     words = _ROWS.get(module, "").split()
     members = [word.partition(".")[2] for word in words if word.startswith(f"{name}.")]
     refuse = _refusal(f"{module}.{name}")
@@ -93,10 +94,15 @@ def _placeholder(module: str, name: str) -> Any:
         return lambda target, *args, **keywords: target
     if f"@{name}()" in words:
         return lambda *args, **keywords: lambda target: target
+    if f"{name}?" in words:
+        return lambda *args, **keywords: False
+    if values := [word.partition("=")[2] for word in words if word.startswith(f"{name}=")]:
+        return ast.literal_eval(values[0])
     if name not in words and not members:
-        return None
-    if name.endswith(("Error", "Exception")):
-        return type(name, (RuntimeError,), {"__module__": module})
+        return NotImplemented
+    if name.endswith(("Error", "Exception", "Warning")):
+        base = Warning if name.endswith("Warning") else RuntimeError
+        return type(name, (base,), {"__module__": module})
     if not name.lstrip("_")[0].isupper():
         refuse.__module__, refuse.__name__, refuse.__qualname__ = module, name, name
         return refuse

@@ -26,7 +26,7 @@ _NAMES_BY_MODULE = {
         f"{_METHODS} polygamma vander dropout embedding lu_unpack svd_lowrank pca_lowrank "
         "chain_matmul bartlett_window kaiser_window constant_pad_nd grid_sampler grid_sampler_2d "
         "grid_sampler_3d batch_norm native_batch_norm native_layer_norm native_group_norm "
-        "_softmax_backward_data _log_softmax_backward_data"
+        "_softmax_backward_data _log_softmax_backward_data _shape_as_tensor selu_ celu_ threshold_"
     ),
     "jitloom.torch._ops.spectral": "stft istft",
     "jitloom.torch.nn.functional": (
@@ -54,10 +54,11 @@ _NAMES_BY_MODULE = {
     "jitloom.torch._ops.foreach": " ".join(
         f"_foreach_{op} _foreach_{op}_" for op in FOREACH.split()
     ),
-    "jitloom.torch.storage": "UntypedStorage untyped_storage",
+    "jitloom.torch.storage": "UntypedStorage is_storage untyped_storage",
     "jitloom.torch.amp": (
         "autocast GradScaler is_autocast_enabled is_autocast_cpu_enabled get_autocast_dtype "
-        "get_autocast_gpu_dtype get_autocast_cpu_dtype"
+        "get_autocast_gpu_dtype get_autocast_cpu_dtype set_autocast_enabled set_autocast_dtype "
+        "is_autocast_cache_enabled clear_autocast_cache"
     ),
 }
 """The top-level names that each module defines."""

@@ -22,7 +22,7 @@ from jitloom.torch._ops import (
 )
 from jitloom.torch._tensor import copying, dtypes, exchange, storages, subclasses, views
 
-NAMESPACE = dtypes.NAMED | dtypes.FLOAT8 | conversion.ON_CPU | registry.FUNCTIONS
+NAMESPACE = dtypes.NAMED | dtypes.LISTED | conversion.ON_CPU | registry.FUNCTIONS
 """The dtypes, tensor types and functions at the top level of `torch`."""
 for _short, _name in conversion.SHORT_NAMES.items():
     if _short not in ("byte", "char"):  # only methods have these names

@@ -55,6 +55,15 @@ def is_deterministic_algorithms_warn_only_enabled() -> bool:
 
 
 @_impure_function
+def set_deterministic_debug_mode(debug_mode: int | str) -> None:
+    modes = ["default", "warn", "error"]
+    if debug_mode not in (*modes, 0, 1, 2):
+        raise RuntimeError(f"debug_mode is one of {modes} or its position, not {debug_mode!r}.")
+    level = modes.index(debug_mode) if isinstance(debug_mode, str) else debug_mode
+    use_deterministic_algorithms(level > 0, warn_only=level == 1)
+
+
+@_impure_function
 def get_deterministic_debug_mode() -> int:
     return 0 if not SETTINGS.deterministic else 1 if _Requested.warn_only else 2
 
@@ -121,6 +130,11 @@ def _check_tensor_all_with(error_type: type[Exception], cond: Any, message: Mess
 @_impure_function
 def _check_tensor_all(cond: Any, message: Message = None) -> None:
     _check_with(RuntimeError, cond.all(), message)
+
+
+@_impure_function
+def _assert_async(input: Any, assert_msg: str = "The tensor of _assert_async is zero.") -> None:
+    _check_with(RuntimeError, input, lambda: assert_msg)
 
 
 @_impure_function

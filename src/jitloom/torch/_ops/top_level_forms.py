@@ -154,6 +154,22 @@ def dropout(input: Tensor, p: float = 0.5, train: bool = True) -> Tensor:
     return functional.dropout(input, p, train)
 
 
+def selu_(input: Tensor) -> Tensor:
+    return functional.selu(input, inplace=True)
+
+
+def celu_(input: Tensor, alpha: float = 1.0) -> Tensor:
+    return functional.celu(input, alpha, inplace=True)
+
+
+def threshold_(input: Tensor, threshold: float, value: float) -> Tensor:
+    return functional.threshold(input, threshold, value, inplace=True)
+
+
+def _shape_as_tensor(input: Tensor) -> Tensor:
+    return torch.tensor(input.shape, dtype=torch.int64)
+
+
 def embedding(
     weight: Tensor,
     indices: Tensor,

@@ -74,23 +74,24 @@ COMPLEX = {
 NAMED = {each._name: each for each in (*REAL.values(), *COMPLEX.values())}
 
 
-class _Float8(dtype):
-    """A dtype that libraries list and pass to `finfo`. No tensor has it."""
-
-    is_floating_point, is_complex, is_signed, itemsize = True, False, True, 1
+class _Listed(dtype):
+    """A dtype that libraries list, compare with and pass to `finfo`. No tensor has it."""
 
     def __init__(self, name: str) -> None:
         _Constant.__init__(self, name)
+        self.is_floating_point, self.is_complex = name.startswith("float"), name == "complex32"
+        self.is_signed = "uint" not in name
+        self.itemsize = 4 if name.endswith("32") else 1
 
     @property
     def _engine(self) -> DType:  # type: ignore[override]
         raise unsupported(f"tensors of {self}")
 
 
-FLOAT8 = {
-    f"float8_{bits}": _Float8(f"float8_{bits}")
-    for bits in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
-}
+_FLOAT8 = [f"float8_{bits}" for bits in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
+_QUANTISED = "qint8", "qint32", "quint8", "quint4x2", "quint2x4"
+LISTED = {name: _Listed(name) for name in (*_FLOAT8, *_QUANTISED, "complex32")}
+LISTED["chalf"] = LISTED["complex32"]
 
 strided, sparse_coo = layout("strided"), layout("sparse_coo")
 sparse_csr, sparse_csc = layout("sparse_csr"), layout("sparse_csc")

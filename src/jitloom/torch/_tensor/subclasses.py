@@ -64,8 +64,17 @@ def _torch_function(
     return result if func in NOWRAP else _converted(result, cls)
 
 
+class _HidesInternals:
+    """Goes first among the bases where a mixin's `__dict__` would come before the tensor's."""
+
+    __dict__ = vars(Tensor)["__dict__"]
+
+
 def _init_subclass(cls: Any, /, **keywords: Any) -> None:
     super(Tensor, cls).__init_subclass__(**keywords)
+    nearest = next(base for base in cls.__mro__ if "__dict__" in vars(base))
+    if not issubclass(nearest, Tensor | _HidesInternals):
+        cls.__bases__ = (_HidesInternals, *cls.__bases__)
     if cls.__torch_function__ is not disabled_torch_function:
         intercept_properties()
 

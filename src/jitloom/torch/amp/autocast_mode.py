@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ContextDecorator
 from typing import Any, Self
 
@@ -26,6 +26,35 @@ def is_autocast_enabled(device_type: str = "cuda") -> bool:
 
 def get_autocast_dtype(device_type: str) -> Any:
     return setting(device_type)[1]
+
+
+def _change(device_type: str, enabled: bool, dtype: Any) -> None:
+    """Until the innermost region of this device ends, or for good outside any."""
+    regions = list(CONTEXT.autocast_regions)
+    places = [n for n, region in enumerate(regions) if region[0] == device_type]
+    replaced = slice(places[-1], places[-1] + 1) if places else slice(0)
+    regions[replaced] = [(device_type, enabled, dtype)]
+    set_regions(tuple(regions))
+
+
+def set_autocast_enabled(device_type: str | bool, enabled: bool | None = None) -> None:
+    """With one argument, it is the GPU's."""
+    if not isinstance(device_type, str):
+        device_type, enabled = "cuda", device_type
+    _change(device_type, bool(enabled), get_autocast_dtype(device_type))
+
+
+def set_autocast_dtype(device_type: str, dtype: Any) -> None:
+    _change(device_type, is_autocast_enabled(device_type), dtype)
+
+
+def is_autocast_cache_enabled() -> bool:
+    """Casts are fused, so there is no cache."""
+    return False
+
+
+def clear_autocast_cache() -> None:
+    """Casts are fused, so there is no cache."""
 
 
 is_autocast_cpu_enabled = functools.partial(is_autocast_enabled, "cpu")
@@ -70,16 +99,24 @@ class autocast(ContextDecorator):  # noqa: N801
         set_regions(CONTEXT.autocast_regions[:-1])
 
 
+def _cast(value: Any, device_type: str, dtype: Any) -> Any:
+    """Cast the floats of under 64 bits on this type of device, also within containers."""
+    if isinstance(value, Tensor):
+        is_eligible = value.is_floating_point() and value.dtype != torch.float64
+        return value.to(dtype) if is_eligible and value.device.type == device_type else value
+    if isinstance(value, Mapping):
+        return {key: _cast(each, device_type, dtype) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_cast(each, device_type, dtype) for each in value)
+    return value
+
+
 def custom_fwd(
     fwd: Callable[..., Any] | None = None, *, device_type: str, cast_inputs: Any = None
 ) -> Any:
     """For a `Function.forward`. Given `cast_inputs`, it runs in that dtype and not in autocast."""
     if fwd is None:
         return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
-
-    def cast(x: Any) -> Any:
-        is_eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
-        return x.to(cast_inputs) if is_eligible else x
 
     @functools.wraps(fwd)
     def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +125,8 @@ def custom_fwd(
         if not enabled or cast_inputs is None:
             return fwd(ctx, *args, **kwargs)
         with autocast(device_type, enabled=False):
-            return fwd(ctx, *map(cast, args), **{name: cast(x) for name, x in kwargs.items()})
+            args, kwargs = _cast((args, kwargs), device_type, cast_inputs)
+            return fwd(ctx, *args, **kwargs)
 
     return forward
 

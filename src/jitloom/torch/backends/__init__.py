@@ -1,16 +1,12 @@
 """Settings of the libraries behind the devices."""
 
-from jitloom._engine.backends.settings import SETTINGS as _SETTINGS
+import sys as _sys
+
 from jitloom.torch._compat.absent import absent as _absent
+from jitloom.torch.backends._settings import WithPrecision as _WithPrecision
 
-__all__ = ["cuda", "cudnn", "mps"]
+__all__ = ["cuda", "cudnn", "mkldnn", "mps"]
 
-
-def _setting(name: str) -> property:
-    """A module's attribute that is a setting of the engine."""
-    return property(
-        lambda _: getattr(_SETTINGS, name), lambda _, value: setattr(_SETTINGS, name, bool(value))
-    )
-
-
+fp32_precision: str
+_sys.modules[__name__].__class__ = _WithPrecision
 __getattr__ = _absent(__name__)

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 
 from jitloom.torch._compat.absent import publish_module
-from jitloom.torch.backends import _setting
+from jitloom.torch.backends._settings import WithPrecision, setting
 
 
-class _Matmul(ModuleType):
-    allow_tf32 = _setting("allow_tf32")
+class _Matmul(WithPrecision):
+    allow_tf32 = setting("allow_tf32")
+    # They permit roundings that jitloom never makes.
+    allow_fp16_reduced_precision_reduction = allow_bf16_reduced_precision_reduction = True
+    allow_fp16_accumulation = False
 
 
 matmul = _Matmul(f"{__name__}.matmul")
@@ -23,7 +25,13 @@ def enable_flash_sdp(enabled: bool) -> None:
     """The kernels differ in speed only, and jitloom compiles its own."""
 
 
+def flash_sdp_enabled() -> bool:
+    """Attention works, whichever kernels a program has chosen."""
+    return True
+
+
 enable_math_sdp = enable_mem_efficient_sdp = enable_cudnn_sdp = enable_flash_sdp
+math_sdp_enabled = mem_efficient_sdp_enabled = cudnn_sdp_enabled = flash_sdp_enabled
 
 
 @contextmanager

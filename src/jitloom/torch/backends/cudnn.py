@@ -3,19 +3,24 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 
 from jitloom.torch import cuda
 from jitloom.torch._compat.absent import absent
-from jitloom.torch.backends import _setting
+from jitloom.torch.backends._settings import WithPrecision, setting
 
-__all__ = ["benchmark", "deterministic", "enabled", "flags", "is_available"]
+__all__ = ["benchmark", "deterministic", "enabled", "flags", "is_available", "version"]
 
 enabled, benchmark = True, False
 allow_tf32: bool
 deterministic: bool
+conv, rnn = WithPrecision(f"{__name__}.conv"), WithPrecision(f"{__name__}.rnn")
 is_available = cuda.is_available
 __getattr__ = absent(__name__)
+
+
+def version() -> int | None:
+    """None, since no release of cuDNN is built in."""
+    return None
 
 
 @contextmanager
@@ -44,11 +49,11 @@ def flags(
             setattr(module, name, value)
 
 
-class _Cudnn(ModuleType):
+class _Cudnn(WithPrecision):
     """Takes this module's place, since only a class can have properties."""
 
-    allow_tf32 = _setting("cudnn_allow_tf32")
-    deterministic = _setting("cudnn_deterministic")
+    allow_tf32 = setting("cudnn_allow_tf32")
+    deterministic = setting("cudnn_deterministic")
 
 
 sys.modules[__name__] = _Cudnn(__name__)

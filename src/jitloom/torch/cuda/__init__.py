@@ -88,7 +88,7 @@ def manual_seed(seed: int) -> None:
         random.manual_seed(seed)
 
 
-manual_seed_all = manual_seed
+manual_seed_all, initial_seed = manual_seed, random.initial_seed
 
 
 def get_rng_state(device: Any = None) -> Any:
@@ -139,6 +139,13 @@ def max_memory_allocated(device: Any = None) -> int:
 def reset_peak_memory_stats(device: Any = None) -> None:
     if is_initialized():
         device_named("cuda").pool.peak_bytes = memory_allocated()
+
+
+reset_max_memory_allocated = reset_peak_memory_stats
+
+
+def ipc_collect() -> None:
+    """No other process holds this one's memory on the GPU."""
 
 
 # All work goes to one stream, which keeps any order that streams and events ask for.

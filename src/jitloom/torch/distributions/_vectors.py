@@ -47,7 +47,7 @@ class MultivariateNormal(Distribution):
     scale_tril = lazy_property(lambda self: self._over_each(self._root))
     covariance_matrix = lazy_property(lambda self: self._over_each(self._root @ self._root.mT))
     _root = property(lambda self: self._unbroadcasted_scale_tril)
-    _scales = property(lambda self: linalg.diagonal(self._root).expand(self._extended_shape()))
+    _scales = property(lambda self: self._root.diagonal(0, -2, -1).expand(self._extended_shape()))
     # Older pickles hold the factor under another name.
     _unbroadcasted_scale_tril = lazy_property(lambda self: self._stored("_factor")[0])
 

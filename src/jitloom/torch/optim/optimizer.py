@@ -10,12 +10,13 @@ from copy import copy, deepcopy
 from typing import Any, TypeAlias
 
 from jitloom._engine.ir.capture import capturing
+from jitloom._engine.layers.hooks import Hook
 from jitloom._engine.purity import impure
 from jitloom._engine.runtime.checks import PENDING_CHECKS
 from jitloom._engine.tensor.aliasing import has_aliases
 from jitloom._engine.tensor.tape import STOPPED
 from jitloom._engine.tensor.updates import Updates
-from jitloom.torch._compat.absent import absent, declare_absent
+from jitloom.torch._compat.absent import absent
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.utils.hooks import RemovableHandle, add_hook
 
@@ -173,13 +174,41 @@ class Optimizer:
 
     def register_step_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         """`hook(optimizer, args, kwargs)` may return other arguments."""
-        return add_hook(vars(self).setdefault("_optimizer_step_pre_hooks", OrderedDict()), hook)
+        return add_hook(self.__hooks("step_pre"), hook)
 
     def register_step_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        return add_hook(vars(self).setdefault("_optimizer_step_post_hooks", OrderedDict()), hook)
+        return add_hook(self.__hooks("step_post"), hook)
+
+    def register_state_dict_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        return add_hook(self.__hooks("state_dict_pre"), hook, prepend)
+
+    def register_state_dict_post_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """`hook(optimizer, state_dict)` may return another."""
+        return add_hook(self.__hooks("state_dict_post"), hook, prepend)
+
+    def register_load_state_dict_pre_hook(
+        self, hook: Hook, prepend: bool = False
+    ) -> RemovableHandle:
+        """`hook(optimizer, state_dict)` gets a shallow copy, and may return another."""
+        return add_hook(self.__hooks("load_state_dict_pre"), hook, prepend)
+
+    def register_load_state_dict_post_hook(
+        self, hook: Hook, prepend: bool = False
+    ) -> RemovableHandle:
+        return add_hook(self.__hooks("load_state_dict_post"), hook, prepend)
+
+    def __hooks(self, moment: str) -> Any:
+        return vars(self).setdefault(f"_optimizer_{moment}_hooks", OrderedDict())
+
+    def __run_hooks(self, moment: str, *state: Any) -> Any:
+        for hook in vars(self).get(f"_optimizer_{moment}_hooks", {}).values():
+            if (replaced := hook(self, *state)) is not None and state:
+                state = (replaced,)
+        return state[0] if state else None
 
     def state_dict(self) -> StateDict:
         """The groups and the state, with each parameter's number in its place."""
+        self.__run_hooks("state_dict_pre")
         numbers: dict[int, int] = {}
         groups = [
             {name: value for name, value in group.items() if name != "params"}
@@ -187,9 +216,10 @@ class Optimizer:
             for group in self.param_groups
         ]
         state = {numbers[id(k)] if isinstance(k, Tensor) else k: v for k, v in self.state.items()}
-        return {"state": state, "param_groups": groups}
+        return dict(self.__run_hooks("state_dict_post", {"state": state, "param_groups": groups}))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        state_dict = self.__run_hooks("load_state_dict_pre", dict(state_dict))
         groups = deepcopy(state_dict["param_groups"])
         sizes = [[len(each["params"]) for each in side] for side in (groups, self.param_groups)]
         if sizes[0] != sizes[1]:
@@ -204,6 +234,7 @@ class Optimizer:
         for key, entry in state_dict["state"].items():
             state[by_number.get(key, key)] = _cast_state(entry, by_number.get(key))
         self.__setstate__({"state": state, "param_groups": groups})
+        self.__run_hooks("load_state_dict_post")
 
     def __getstate__(self) -> dict[str, Any]:
         return {"defaults": self.defaults, "state": self.state, "param_groups": self.param_groups}
@@ -218,13 +249,6 @@ class Optimizer:
             for number, group in enumerate(self.param_groups)
         ]
         return f"{type(self).__name__} ({''.join(blocks)})"
-
-
-declare_absent(
-    Optimizer,
-    "register_state_dict_pre_hook register_state_dict_post_hook "
-    "register_load_state_dict_pre_hook register_load_state_dict_post_hook",
-)
 
 
 def _cast_state(entry: Any, parameter: Tensor | None) -> Any:

@@ -259,9 +259,18 @@ class Module(HookTables):
         return (module for _, module in self.named_modules(remove_duplicate=remove_duplicate))
 
     def __tensors(self, table: str, prefix: str, recurse: bool, once: bool) -> Iterator[Any]:
-        seen = set()
+        return self._named_members(lambda x: x.__dict__[table].items(), prefix, recurse, once)
+
+    def _named_members(
+        self,
+        get_members_fn: Callable[[Any], Any],
+        prefix: str = "",
+        recurse: bool = True,
+        remove_duplicate: bool = True,
+    ) -> Iterator[Any]:
+        seen, once = set(), remove_duplicate
         for path, module in self.named_modules(None, prefix, once) if recurse else [(prefix, self)]:
-            for name, tensor in module.__dict__[table].items():
+            for name, tensor in get_members_fn(module):
                 if tensor is not None and id(tensor) not in seen:
                     if once:
                         seen.add(id(tensor))

@@ -35,6 +35,8 @@ from jitloom.torch.utils.data.sampler import BatchSampler, RandomSampler, Sequen
 __all__ = ["DataLoader", "default_collate", "default_convert", "get_worker_info"]
 
 T_co = TypeVar("T_co", covariant=True)
+_T = TypeVar("_T")
+_collate_fn_t, _worker_init_fn_t = Callable[[list[_T]], Any], Callable[[int], None]
 
 _BYTES_FOR_A_BATCH = 256 << 20
 _FIXED = "batch_size", "batch_sampler", "sampler", "drop_last", "dataset", "persistent_workers"
@@ -54,6 +56,10 @@ _THIS_WORKER: list[WorkerInfo] = []
 def get_worker_info() -> WorkerInfo | None:
     """None outside a loader's worker."""
     return _THIS_WORKER[-1] if _THIS_WORKER else None
+
+
+class _DatasetKind:
+    Map, Iterable = 0, 1
 
 
 def _check_workers(count: int, timeout: float, ahead: int | None, are_persistent: bool) -> None:
@@ -80,6 +86,8 @@ class DataLoader(Generic[T_co]):
     """
 
     _is_made = False
+    _dataset_kind = property(lambda self: int(isinstance(self.dataset, IterableDataset)))
+    _auto_collation = property(lambda self: self.batch_sampler is not None)
 
     def __init__(
         self,
