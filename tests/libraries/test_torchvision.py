@@ -96,6 +96,11 @@ def test_ops(rng):
     whole, pools = [torch.tensor([[0.0, 0, 6, 6]])], torch.nn.functional
     torch.testing.assert_close(ops.roi_pool(x, [whole[0] * 5 / 6], 2), pools.max_pool2d(x, 3))
     torch.testing.assert_close(ops.roi_align(x, whole, 2, aligned=True), pools.avg_pool2d(x, 3))
+    corner = x[:, :1, :5, :5].mean((2, 3), keepdim=True)
+    torch.testing.assert_close(ops.ps_roi_pool(x, whole, 1)[:, :1], corner)
+    # Half of the first, which points up and to the right from the same corner.
+    slanted = torch.tensor([[0.0, 0, 4, 1, 30], [0, 0, 2, 1, 30]])
+    assert ops.box_iou(slanted[:1], slanted[1:], "xywhr").item() == pytest.approx(0.5, 1e-5)
     with torch.autocast("cpu"):
         assert ops.roi_align(x.bfloat16(), whole, 2).dtype == torch.bfloat16
     layer = ops.DeformConv2d(2, 3, 3)

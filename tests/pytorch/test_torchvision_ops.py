@@ -71,25 +71,53 @@ def test_ps_roi_align_gives_each_bin_its_channels(rng, on_reference):
     assert_agrees(op, reference, rng, (2, 12, 7, 8))
 
 
-def test_roi_pool(rng, device):
+def roi_pool(x, reduction, inclusive):
     def pixels(start, end, number, count):
-        size = max(end - start + 1, 1) / count
+        size = max(end - start + inclusive, 1) / count
         edges = math.floor(number * size), math.ceil((number + 1) * size)
         return slice(*(max(start + edge, 0) for edge in edges))
 
-    def reference(x):
-        y = x.new_zeros(len(REGIONS), x.shape[1], 3, 2)
-        for (k, (n, *box)), (i, j) in itertools.product(enumerate(REGIONS.tolist()), BINS):
-            left, top, right, bottom = (int(side / 2 + math.copysign(0.5, side)) for side in box)
-            window = x[int(n), :, pixels(top, bottom, i, 3), pixels(left, right, j, 2)]
-            if window.numel():
-                y[k, :, i, j] = window.amax((1, 2))
-        return y
+    y = x.new_zeros(len(REGIONS), x.shape[1], 3, 2)
+    for (k, (n, *box)), (i, j) in itertools.product(enumerate(REGIONS.tolist()), BINS):
+        left, top, right, bottom = (int(side / 2 + math.copysign(0.5, side)) for side in box)
+        window = x[int(n), :, pixels(top, bottom, i, 3), pixels(left, right, j, 2)]
+        if window.numel():
+            y[k, :, i, j] = reduction(window, (1, 2))
+    return y
 
+
+def test_roi_pool(rng, device):
     def op(x):
         return ops.roi_pool(x, ours.tensor(REGIONS), 0.5, 3, 2)[0]
 
-    assert_agrees(op, reference, rng, (2, 3, 7, 8))
+    assert_agrees(op, lambda x: roi_pool(x, torch.amax, True), rng, (2, 3, 7, 8))
+
+
+def test_ps_roi_pool_averages_short_of_the_last_row_and_column(rng, device):
+    def op(x):
+        return ops.ps_roi_pool(x, ours.tensor(REGIONS), 0.5, 3, 2)[0]
+
+    def reference(x):
+        means = roi_pool(x[..., :-1, :-1], torch.mean, False)
+        return torch.einsum("kcijij->kcij", means.unflatten(1, (2, 3, 2)))
+
+    assert_agrees(op, reference, rng, (2, 12, 7, 8))
+
+
+def test_rotated_iou_is_the_share_of_points_in_both_boxes(rng, device):
+    boxes = rng.uniform([-2, -2, 1, 1, -180], [2, 2, 5, 5, 180], (9, 5))
+    # Edges that coincide, one box within another, one that only touches, and one with no area.
+    upright = [0, 0, 4, 2, 0], [0, 0, 2, 4, 90], [1, 0, 2, 2, 0], [3, 0, 2, 2, 0], [0, 0, 0, 2, 0]
+    boxes = np.float32([*upright, *boxes])
+    x, y = np.mgrid[-6:6:0.025, -6:6:0.025].reshape(2, -1) + 0.0125
+    cx, cy, width, height, degrees = boxes.T[..., None]
+    turned = (x - cx + 1j * (y - cy)) * np.exp(1j * np.radians(degrees))
+    inside = np.float32((abs(turned.real) < width / 2) & (abs(turned.imag) < height / 2))
+    shared, areas = inside @ inside.T, inside.sum(1)
+    expected = shared / np.maximum(areas[:, None] + areas - shared, 1)
+    found = ops.box_iou_rotated(ours.tensor(boxes), ours.tensor(boxes)).numpy()
+    np.testing.assert_allclose(found, expected, atol=2e-3, strict=True)
+    np.testing.assert_allclose(found[0, :5], [1, 1, 0.5, 0, 0], 1e-6)
 
 
 def test_deform_conv2d(rng, device):
@@ -140,5 +168,9 @@ def test_bad_operands_are_named(on_reference):
         ops.nms(regions, regions[:, 0], 0.5)
     with pytest.raises(RuntimeError, match=r"offsets of shape \[1, 2, 4, 4\]"):
         ops.deform_conv2d(x, ours.ones(1, 3, 1, 1), x, x, None, 1, 1, 0, 0, 1, 1, 1, 1, False)
-    with pytest.raises(NotImplementedError, match="ps_roi_pool"):
-        ops.ps_roi_pool(x, regions, 1.0, 2, 2)
+    with pytest.raises(RuntimeError, match="3 channels among 4 bins"):
+        ops.ps_roi_pool(x, regions[:1], 1.0, 2, 2)
+    with pytest.raises(RuntimeError, match=r"rows \[cx, cy"):
+        ops.box_iou_rotated(regions, regions[:, 1:])
+    with pytest.raises(NotImplementedError, match="qnms"):
+        ops.qnms(regions[:, 1:], regions[:, 0], 0.5)

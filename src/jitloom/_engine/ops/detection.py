@@ -1,4 +1,4 @@
-"""The ops of object detectors: NMS, pooling over regions of interest, deformable convolution.
+"""The ops of object detectors: IoU, NMS, pooling over regions of interest, deformable convolution.
 
 A region is a row `[image, left, top, right, bottom]`, which `scale` takes to the input's pixels.
 It is cut into `shape` bins. How many pixels a bin reads depends on the data, so each op takes a
@@ -7,6 +7,7 @@ bound on that, which the composite before it gives.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,8 +20,18 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.algebra import floordiv, mod
 from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import INT32
-from jitloom._engine.ir.elementwise import CEIL, FLOOR, MAXIMUM, check_index, full_like, where
+from jitloom._engine.ir.dtypes import FLOAT32, INT32
+from jitloom._engine.ir.elementwise import (
+    CEIL,
+    COS,
+    FLOOR,
+    MAXIMUM,
+    MINIMUM,
+    SIN,
+    check_index,
+    full_like,
+    where,
+)
 from jitloom._engine.ir.expr import Axis, Index, Lookup
 from jitloom._engine.ir.node import Node, Shape, stored
 from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reindex_reduce, reshape
@@ -30,6 +41,7 @@ from jitloom._engine.ops.elementwise import as_float, like, round_half_away
 from jitloom._engine.ops.reductions import arg_reduce
 from jitloom._engine.ops.shapes import along
 
+Point = tuple[Node, Node]
 Taps = list[tuple[Node, Node]]
 """The two pixels around each coordinate along one axis, with their weights. -1 reads as zero."""
 
@@ -53,6 +65,64 @@ def nms(boxes: NDArray[Any], scores: NDArray[Any], limit: float) -> NDArray[Any]
     return np.array(kept, np.int64)
 
 
+def _clamped(x: Node, limit: Node) -> Node:
+    return MINIMUM(MAXIMUM(x, -limit), limit)
+
+
+def _clamped_integral(start: Point, end: Point, limits: Point) -> Node:
+    """The integral of x dy along an edge, once each of its points is clamped to ±`limits`."""
+    (x0, y0), (x1, y1), (wide, tall) = start, end, limits
+    heights = [_clamped(y, tall) for y in (y0, y1)]
+    ends = [x0 + (x1 - x0) * (y - y0) / (y1 - y0) for y in heights]
+    low, high = MINIMUM(*ends), MAXIMUM(*ends)
+    first, last = _clamped(low, wide), _clamped(high, wide)
+    left = MINIMUM(high, -wide) - MINIMUM(low, -wide)
+    right = MAXIMUM(high, wide) - MAXIMUM(low, wide)
+    total = (right - left) * wide + (last - first) * (first + last) / 2
+    mean = where(low < high, total / (left + (last - first) + right), first)
+    return where(heights[0].eq(heights[1]), 0, (heights[1] - heights[0]) * mean)
+
+
+@composite
+def rotated_iou(first: Node, second: Node) -> Node:
+    """Of each pair of boxes `[centre x, centre y, width, height, degrees anticlockwise]`.
+
+    One's outline, clamped to the other box, encloses their intersection, whose area then follows
+    from Green's theorem. No crossings are sought, so edges may coincide.
+    """
+    if any(boxes.ndim != 2 or boxes.shape[1] != 5 for boxes in (first, second)):
+        raise ShapeError(
+            "Rotated boxes are rows [cx, cy, w, h, degrees], but got shapes "
+            f"{list(first.shape)} and {list(second.shape)}."
+        )
+    pairs = axes_over(first.shape[0], second.shape[0])
+    (x0, y0, w0, h0, angle0), (x1, y1, w1, h1, angle1) = (
+        [_spread(as_float(boxes), pairs, (row, n)) for n in range(5)]
+        for boxes, row in zip((first, second), pairs, strict=True)
+    )
+    # From here on the first box is upright, around the origin.
+    cos, sin = (wave(angle0 * (math.pi / 180)) for wave in (COS, SIN))
+    x, y = (x1 - x0) * cos - (y1 - y0) * sin, (x1 - x0) * sin + (y1 - y0) * cos
+    cos, sin = (wave((angle1 - angle0) * (math.pi / 180)) for wave in (COS, SIN))
+    corners = [
+        (x + u * w1 * cos + v * h1 * sin, y - u * w1 * sin + v * h1 * cos)
+        for u, v in ((-0.5, -0.5), (0.5, -0.5), (0.5, 0.5), (-0.5, 0.5))
+    ]
+    edges = itertools.pairwise([*corners, corners[0]])
+    shared: Any = sum(_clamped_integral(*edge, (w0 / 2, h0 / 2)) for edge in edges)
+    # Boxes that an axis separates get exactly zero, where the sum leaves a rounding error.
+    gaps = (
+        abs(2 * x) - w0 - abs(w1 * cos) - abs(h1 * sin),
+        abs(2 * y) - h0 - abs(w1 * sin) - abs(h1 * cos),
+        abs(2 * (x * cos - y * sin)) - w1 - abs(w0 * cos) - abs(h0 * sin),
+        abs(2 * (x * sin + y * cos)) - h1 - abs(w0 * sin) - abs(h0 * cos),
+    )
+    smaller = MINIMUM(w0 * h0, w1 * h1)
+    is_empty = (functools.reduce(MAXIMUM, gaps) >= 0) | (smaller <= 0)
+    shared = MINIMUM(MAXIMUM(shared, 0), smaller)
+    return where(is_empty, 0, shared / (w0 * h0 + w1 * h1 - shared)).cast(FLOAT32)
+
+
 def _column(regions: Node, number: int) -> Node:
     """With shape [regions, 1, 1], to meet a bin's number and a position in the bin."""
     if regions.ndim != 2 or regions.shape[1] != 5:
@@ -69,6 +139,12 @@ def _image_numbers(who: str, x: Node, regions: Node, shape: Shape) -> Node:
     check_float(who, x)
     numbers = reshape(_column(regions, 0), regions.shape[:1]).cast(INT32)
     return check_index(numbers, (numbers >= 0) & (numbers < x.shape[0]), x.shape[0], "image")
+
+
+def _channels_per_bin(who: str, x: Node, shape: Shape) -> int:
+    if x.shape[1] % (bins := math.prod(shape)):
+        raise ShapeError(f"{who} cannot share {x.shape[1]} channels among {bins} bins.")
+    return x.shape[1] // bins
 
 
 def _counting(axis: int, count: int, x: Node) -> Node:
@@ -118,9 +194,8 @@ def roi_align(
 
     If `aligned`, pixels are centred on halves. If `position_sensitive`, each bin has its channels.
     """
-    images, bins = _image_numbers("roi_align", x, regions, shape), math.prod(shape)
-    if position_sensitive and x.shape[1] % bins:
-        raise ShapeError(f"ps_roi_align cannot share {x.shape[1]} channels among {bins} bins.")
+    images = _image_numbers("roi_align", x, regions, shape)
+    channels = _channels_per_bin("ps_roi_align", x, shape) if position_sensitive else x.shape[1]
 
     def taps(axis: int) -> Taps:
         extent = x.shape[2 + axis]
@@ -137,7 +212,6 @@ def roi_align(
             for pixel, weight in pairs
         ]
 
-    channels = x.shape[1] // bins if position_sensitive else x.shape[1]
     k, c, i, j, s, t = space = axes_over(regions.shape[0], channels, *shape, *samples)
     channel = (c * shape[0] + i) * shape[1] + j if position_sensitive else c
     total: Any = 0
@@ -153,21 +227,34 @@ def _spread(x: Node, space: Sequence[Axis], at: Sequence[Index]) -> Node:
     return reindex(x, space, at, in_bounds=True)
 
 
-def _whole_bins(regions: Node, scale: Node, axis: int, bins: int, extent: int) -> tuple[Node, Node]:
-    """The first pixel of each bin and how many it has, as [regions, bins, 1]."""
+def _whole_bins(
+    regions: Node, scale: Node, axis: int, bins: int, extent: int, inclusive: bool
+) -> tuple[Node, Node]:
+    """The first pixel of each bin and how many it has, as [regions, bins, 1].
+
+    Unless `inclusive`, a region stops short of its last pixel, and of the image's.
+    """
     start, end = (round_half_away(_column(regions, n - axis) * scale) for n in (2, 4))
-    size = MAXIMUM(end - start + 1, 1) / bins
+    size = MAXIMUM(end - start + int(inclusive), 1) / bins
+    extent = extent if inclusive else extent - 1
     number = _counting(1, bins, size)
     first = _clipped(FLOOR(number * size) + start, extent)
     return first, _clipped(CEIL((number + 1) * size) + start, extent) - first
 
 
+def _pixels(first: Node, count: Node, window: int) -> Node:
+    """Those of each bin, as [regions, bins, window], filled up with -1."""
+    step = _counting(2, window, first)
+    return where(step < count, first + step, -1).cast(INT32)
+
+
 @composite(sizes=("extents",))
 def roi_pool_window(
-    regions: Node, scale: Node, *, shape: Shape, extents: Shape
+    regions: Node, scale: Node, *, shape: Shape, extents: Shape, inclusive: bool
 ) -> tuple[Node, ...]:
     """Along each axis, the most pixels that a bin has."""
-    return tuple(_greatest(_whole_bins(regions, scale, n, shape[n], extents[n])[1]) for n in (0, 1))
+    bins = [_whole_bins(regions, scale, n, shape[n], extents[n], inclusive) for n in (0, 1)]
+    return tuple(_greatest(count) for _, count in bins)
 
 
 @composite(sizes=("window",))
@@ -176,13 +263,8 @@ def roi_pool(
 ) -> tuple[Node, Node]:
     """The greatest pixel of each bin and its flat position; 0 and -1 for an empty bin."""
     images = _image_numbers("roi_pool", x, regions, shape)
-
-    def pixels(axis: int) -> Node:
-        first, count = _whole_bins(regions, scale, axis, shape[axis], x.shape[2 + axis])
-        step = _counting(2, window[axis], first)
-        return where(step < count, first + step, -1).cast(INT32)
-
-    rows, columns = pixels(0), pixels(1)
+    bins = [_whole_bins(regions, scale, n, shape[n], x.shape[2 + n], True) for n in (0, 1)]
+    rows, columns = (_pixels(*bins[n], window[n]) for n in (0, 1))
     k, c, i, j, s, t = space = axes_over(regions.shape[0], x.shape[1], *shape, *window)
     at = Lookup(0, k), c, Lookup(1, k, i, s), Lookup(2, k, j, t)
     values = reindex(detach(x), space, at, fill=-math.inf, lookups=[images, rows, columns])
@@ -195,6 +277,20 @@ def roi_pool(
     at = Lookup(0, k), c, Lookup(1, *space), Lookup(2, *space)
     greatest = reindex(x, space, at, lookups=[images, row, column])
     return greatest, where((row < 0) | (column < 0), -1, row * x.shape[3] + column)
+
+
+@composite(sizes=("window",))
+def ps_roi_pool(x: Node, regions: Node, scale: Node, *, shape: Shape, window: Shape) -> Node:
+    """The mean of each bin's pixels, in channels of its own; 0 for an empty bin."""
+    images = _image_numbers("ps_roi_pool", x, regions, shape)
+    channels = _channels_per_bin("ps_roi_pool", x, shape)
+    bins = [_whole_bins(regions, scale, n, shape[n], x.shape[2 + n], False) for n in (0, 1)]
+    rows, columns = (_pixels(*bins[n], window[n]) for n in (0, 1))
+    k, c, i, j, s, t = space = axes_over(regions.shape[0], channels, *shape, *window)
+    at = Lookup(0, k), (c * shape[0] + i) * shape[1] + j, Lookup(1, k, i, s), Lookup(2, k, j, t)
+    values = reindex(as_float(x), space, at, lookups=[images, rows, columns])
+    area = _spread(bins[0][1], space[:4], (k, i, 0)) * _spread(bins[1][1], space[:4], (k, j, 0))
+    return like(reduce("add", values, [4, 5]) / MAXIMUM(area, 1), x)
 
 
 def _offset_groups(x: Node, weight: Node, offsets: Node, sliding: Sliding) -> int:

@@ -13,8 +13,8 @@ from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.library import _define_builtin
 
 _ABSENT = (
-    "box_iou_rotated ps_roi_pool qnms qroi_align _deform_conv2d_backward _ps_roi_align_backward "
-    "_ps_roi_pool_backward _roi_align_backward _roi_pool_backward"
+    "qnms qroi_align _deform_conv2d_backward _ps_roi_align_backward _ps_roi_pool_backward "
+    "_roi_align_backward _roi_pool_backward"
 )
 """torchvision registers rules for these as it is imported. The composites need no backward ops."""
 
@@ -37,6 +37,11 @@ def nms(dets: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     table = torch.cat([dets, scores[:, None]], 1).detach().to(wide).numpy()  # one flush
     kept = detection.nms(table[:, :4], table[:, 4], iou_threshold)
     return torch.tensor(kept, device=dets.device)
+
+
+def box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
+    _check_dtypes("box_iou", boxes1, boxes2)
+    return record(detection.rotated_iou, boxes1.detach(), boxes2.detach())
 
 
 def _bounds(op: Any, rois: Tensor, scale: float, **attributes: Any) -> tuple[int, ...]:
@@ -86,6 +91,12 @@ def roi_align(
     return _roi_align(input, rois, *settings, aligned=bool(aligned), position_sensitive=False)
 
 
+def _with_channels(pooled: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:
+    """With the channel that each result was read from."""
+    channels = torch.arange(input.shape[1], dtype=torch.int32, device=input.device)
+    return pooled, channels.view(pooled.shape[1:]).expand(pooled.shape)
+
+
 def ps_roi_align(
     input: Tensor,
     rois: Tensor,
@@ -94,23 +105,37 @@ def ps_roi_align(
     pooled_width: int,
     sampling_ratio: int,
 ) -> tuple[Tensor, Tensor]:
-    """With the channel that each result was read from."""
     settings = float(spatial_scale), (pooled_height, pooled_width), sampling_ratio
     pooled = _roi_align(input, rois, *settings, aligned=True, position_sensitive=True)
-    channels = torch.arange(input.shape[1], dtype=torch.int32, device=input.device)
-    return pooled, channels.view(pooled.shape[1:]).expand(pooled.shape)
+    return _with_channels(pooled, input)
+
+
+def _pooling_bins(
+    who: str, input: Tensor, rois: Tensor, scale: float, size: tuple[int, int], *, inclusive: bool
+) -> dict[str, Any]:
+    _check_dtypes(who, input, rois)
+    if input.ndim != 4:
+        raise ShapeError(f"{who} expects an input of 4 axes, but got {list(input.shape)}.")
+    shape = ints(who, size)
+    image = {"extents": tuple(input.shape[2:]), "inclusive": inclusive}
+    window = _bounds(detection.roi_pool_window, rois, scale, shape=shape, **image)
+    return {"shape": shape, "window": window}
 
 
 def roi_pool(
     input: Tensor, rois: Tensor, spatial_scale: float, pooled_height: int, pooled_width: int
 ) -> tuple[Tensor, ...]:
-    _check_dtypes("roi_pool", input, rois)
-    if input.ndim != 4:
-        raise ShapeError(f"roi_pool expects an input of 4 axes, but got {list(input.shape)}.")
-    shape, scale = ints("roi_pool", (pooled_height, pooled_width)), float(spatial_scale)
-    extents = tuple(input.shape[2:])
-    window = _bounds(detection.roi_pool_window, rois, scale, shape=shape, extents=extents)
-    return record_all(detection.roi_pool, input, rois.detach(), scale, shape=shape, window=window)
+    scale, size = float(spatial_scale), (pooled_height, pooled_width)
+    bins = _pooling_bins("roi_pool", input, rois, scale, size, inclusive=True)
+    return record_all(detection.roi_pool, input, rois.detach(), scale, **bins)
+
+
+def ps_roi_pool(
+    input: Tensor, rois: Tensor, spatial_scale: float, pooled_height: int, pooled_width: int
+) -> tuple[Tensor, Tensor]:
+    scale, size = float(spatial_scale), (pooled_height, pooled_width)
+    bins = _pooling_bins("ps_roi_pool", input, rois, scale, size, inclusive=False)
+    return _with_channels(record(detection.ps_roi_pool, input, rois.detach(), scale, **bins), input)
 
 
 def deform_conv2d(
@@ -141,7 +166,8 @@ def _cuda_version() -> int:
     return -1
 
 
-for _kernel in nms, roi_align, ps_roi_align, roi_pool, deform_conv2d, _cuda_version:
+_POOLS = roi_align, ps_roi_align, roi_pool, ps_roi_pool
+for _kernel in nms, box_iou_rotated, *_POOLS, deform_conv2d, _cuda_version:
     _define_builtin(f"torchvision::{_kernel.__name__}", _kernel)
 for _name in _ABSENT.split():
     _define_builtin(f"torchvision::{_name}", None)
