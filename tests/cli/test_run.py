@@ -91,7 +91,7 @@ def test_a_module_runs_from_the_current_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "tool").mkdir()
     (main_file := tmp_path / "tool/__main__.py").write_text(
-        "import sys, torch\nprint(__name__, __package__, torch.__name__, sys.argv)"
+        "import sys, torch\nprint(__name__, __package__, torch.__spec__.name, sys.argv)"
     )
     done = python("-m", "jitloom", "run", "--as", "torch", "-m", "tool", "-c", "--as", "-m")
     words = [str(main_file), "-c", "--as", "-m"]
@@ -122,7 +122,7 @@ def test_code_runs_as_python_runs_it(code):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("torch", "2.13.0+jitloom jitloom.torch"), ("jittor", "1.3.11+jitloom jitloom")],
+    [("torch", "2.13.0+jitloom torch jitloom.torch"), ("jittor", "1.3.11+jitloom jitloom jitloom")],
 )
 def test_children_get_the_alias(tmp_path, name, expected):
     (script := tmp_path / "script.py").write_text(f"""
@@ -132,7 +132,7 @@ def report():
     version = importlib.metadata.version("{name}")  # libraries ask before they import
     import {name}.nn
     assert {name}.nn is importlib.import_module({name}.__name__ + ".nn")
-    print(version, {name}.__name__, flush=True)
+    print(version, {name}.__name__, {name}.__spec__.name, flush=True)
 
 if __name__ == "__main__":
     if sys.argv[1:]:

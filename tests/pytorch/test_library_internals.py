@@ -6,7 +6,6 @@ import importlib
 import pytest
 from differential import agree
 
-import jitloom as jt
 import jitloom.torch as torch
 
 pytestmark = pytest.mark.usefixtures("on_reference")
@@ -77,7 +76,8 @@ def test_autocast_is_switched_within_a_region_and_casts_within_containers():
 def test_precisions_are_inherited_and_reach_the_engine(monkeypatch):
     monkeypatch.setattr("jitloom.torch.backends._settings._REQUESTED", {})
     backends, matmul = torch.backends, torch.backends.cuda.matmul
-    with jt.flag_scope(allow_tf32=0), backends.cudnn.flags(allow_tf32=False):
+    monkeypatch.setattr(matmul, "allow_tf32", False)
+    with backends.cudnn.flags(allow_tf32=False):
         backends.fp32_precision = "tf32"
         assert matmul.allow_tf32 is backends.cudnn.allow_tf32 is True
         backends.cudnn.conv.fp32_precision = "ieee"
