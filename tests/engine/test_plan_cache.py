@@ -1,10 +1,14 @@
 """After the first few, new sizes and numbers cost no trace, plan or compile."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import jitloom as jt
-from jitloom import nn
+from jitloom import nn, torch
+from jitloom._engine.backends.cpu.toolchain import CBuilder
+from jitloom._engine.runtime.flush import clear_plans
 
 
 def assert_settles(work, early, later):
@@ -135,3 +139,48 @@ def test_running_statistics_that_nobody_reads_do_not_lengthen_each_graph(device)
     assert jt.stats().plans == plans
     expected = np.array([4.5, 5.5, 6.5]) * (1 - 0.9**6)
     np.testing.assert_allclose(norm.running_mean.numpy(), expected, rtol=1e-5)
+
+
+def jittor_training(rng):
+    layers = [(nn.Linear(6, 6), nn.BatchNorm(6), nn.ReLU()) for _ in range(3)]
+    model = nn.Sequential(*itertools.chain(*layers))
+    optimizer = nn.Adam(model.parameters(), 1e-3)
+    return lambda: optimizer.step(model(jt.array(rng.standard_normal((8, 6)))).sqr().mean())
+
+
+def pytorch_training(rng):
+    layers = [(torch.nn.Linear(6, 6), torch.nn.BatchNorm1d(6), torch.nn.ReLU()) for _ in range(3)]
+    model = torch.nn.Sequential(*itertools.chain(*layers))
+    model.register_buffer("positions", torch.arange(6).expand(1, -1))
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        (model(torch.randn(8, 6)) * model.positions).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+@pytest.mark.parametrize("training", [jittor_training, pytorch_training])
+def test_initialisers_do_not_make_the_first_step_a_graph_of_its_own(training, rng):
+    with jt.flag_scope(device="reference"):
+        step = training(rng)
+        step()
+        before = jt.stats()
+        step()
+    spent = jt.stats() - before
+    assert (spent.plans, spent.flushes) == (0, 1)
+
+
+def test_the_regions_of_a_new_graph_share_a_run_of_the_compiler(monkeypatch):
+    builds, build = [], CBuilder.build
+    monkeypatch.setattr(CBuilder, "build", lambda *args: builds.append({*args[1]}) or build(*args))
+    clear_plans()
+    x = jt.array(np.ones(5))
+    for _ in range(300):
+        x = x.sin().cumsum(0).cos()
+    before = jt.stats()
+    x.sqr().sum().sync()
+    assert (jt.stats() - before).plans > 1
+    assert builds[0] == set.union(*builds)

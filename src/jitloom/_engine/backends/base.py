@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 from weakref import ref
 
@@ -116,6 +116,9 @@ class Device(ABC):
 
     @abstractmethod
     def plan(self, graph: Graph) -> Plan: ...
+
+    def compile(self, plans: Iterable[Plan]) -> None:  # noqa: B027 - binding compiles what is left
+        """Compile the kernels of several plans together, where that is quicker."""
 
     @abstractmethod
     def upload(self, array: NDArray[Any], dtype: DType) -> Memory:

@@ -19,6 +19,7 @@ from jitloom._engine.backends.memory import Memory
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.bounded import BoundedCache
+from jitloom._engine.counters import COUNTERS
 from jitloom._engine.errors import JitloomError
 from jitloom._engine.runtime.checks import FAILED, PENDING_CHECKS, UNDO_LOG
 from jitloom._engine.runtime.collectives import (
@@ -30,6 +31,7 @@ from jitloom._engine.runtime.collectives import (
 from jitloom._engine.runtime.executable import BoundPlan
 from jitloom._engine.runtime.pending import PendingGraph, gather
 from jitloom._engine.runtime.regions import MIN_CALLS, Tiering, clear_sites, partition, token
+from jitloom._engine.runtime.state import take_initial_values
 from jitloom._engine.runtime.steps import Step, plan_steps, still_reached, whole_subgraph
 from jitloom._engine.runtime.subgraphs import SMALL, Subgraph, call_of, clear_subgraphs
 from jitloom._engine.runtime.value import (
@@ -90,7 +92,13 @@ def _flush(roots: Sequence[Value], is_asked: bool) -> None:
     pending = gather(roots)
     key = pending.wiring, *map(_ORDER, pending.leaves)
     topologies = _TOPOLOGIES[len(pending.calls) > SMALL]
-    topology = topologies.get(key) or topologies.put(key, _Topology(pending))
+    if (topology := topologies.get(key)) is None:
+        if initial := take_initial_values(pending.calls):
+            del pending
+            _flush(initial, is_asked)
+            del initial  # or the step could not overwrite them
+            return _flush(roots, is_asked)
+        topology = topologies.put(key, _Topology(pending))
     if topology.tied and (siblings := _held_siblings(pending, topology)):
         del pending
         return _flush(roots + siblings, is_asked)
@@ -301,7 +309,10 @@ def _sequence(
     stored = {values[n] for n in wanted}
     if recomputed:
         stored.update(x for x in external if x.call is not None and token(x) in recomputed)
+    plans = COUNTERS.plans
     steps, left = plan_steps(pending, partition(calls, stored), stored, external, device)
+    if COUNTERS.plans > plans + 1:
+        device.compile(dict.fromkeys(step.bound.plan for step in steps))
     return steps, [(n, (recomputed, token(calls[n]))) for n in _left(calls, left)]
 
 

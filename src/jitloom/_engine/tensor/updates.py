@@ -12,6 +12,7 @@ from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.call_sites import user_site
 from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG
 from jitloom._engine.runtime.pending import record
+from jitloom._engine.runtime.state import declare_state
 from jitloom._engine.runtime.value import Value, next_serial, number
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import PLACEMENT
@@ -44,6 +45,9 @@ class Updates:
                 values.append(storage.stored if storage.backing is None else storage.value)
             else:
                 values.append(None if x is None else number(x, device))
+        for x in state:
+            if x._storage.stored.call is not None:
+                declare_state(x)
         call = call_for(op, tuple([value and value.type for value in values]), attributes)
         outputs = record(call, values, device, user_site())
         borrowed = {n: x for n, x in enumerate(state) if x._storage.backing is not None}

@@ -14,6 +14,7 @@ from jitloom._engine.layers.hooks import Hook
 from jitloom._engine.layers.state_dicts import KeyReport, Slot, compare_keys, qualified
 from jitloom._engine.purity import impure, pure
 from jitloom._engine.runtime.collector import COLLECTOR
+from jitloom._engine.runtime.state import declare_state
 from jitloom._jittor import files
 from jitloom._jittor.arguments import DTypeLike, check_type
 from jitloom._jittor.creation import array
@@ -77,6 +78,8 @@ class Module:
         """Hold a Var that is not trained. Unless `persistent`, state dicts leave it out."""
         check_type("register_buffer", value, Var | None, "a Var")
         setattr(self, key, None if value is None else value.stop_grad())
+        if value is not None:
+            declare_state(value)
         self.__buffers |= {key}
         self.__unsaved = self.__unsaved - {key} if persistent else self.__unsaved | {key}
         return value
@@ -194,7 +197,7 @@ class Module:
             module.__stopped_by_eval |= frozenset(own)
             trainable += own.values()
         for parameter in trainable:  # last, so that each owner of a tied Var has noted it
-            parameter.stop_grad()
+            declare_state(parameter.stop_grad())
         return self
 
     def _trained(self) -> list[Var]:
