@@ -9,7 +9,7 @@ from random_programs import compare_with_reference
 
 import jitloom as jt
 from jitloom import nn
-from jitloom._engine.backends.cpu import plan_cache
+from jitloom._engine.backends.cpu import launch, plan_cache
 from jitloom._engine.compiler.pipeline import PASSES
 from jitloom._engine.compiler.target import SimtTarget
 from jitloom._engine.runtime.flush import clear_plans
@@ -203,3 +203,30 @@ def test_an_unknown_word_or_a_required_pass_is_refused(words):
 def test_the_environment_gives_the_first_setting():
     code = "import jitloom as jt; print(len(jt.explain(jt.ones(3, 9).sync().softmax(1)).kernels))"
     assert int(run(code, JITLOOM_DEBUG_PASSES="-fuse")) > 1
+
+
+def test_layers_that_differ_only_in_their_buffers_are_written_once(monkeypatch):
+    def layers():
+        x = normal(100, 100, 3)
+        for n in range(4):  # each has a copied operand, a reduction and a result in place
+            x = (x * (normal(3) + n).stop_fuse()).stop_fuse()
+            x = (x - x.max(0)).stop_fuse().tanh().stop_fuse()
+        return x
+
+    written, write = [], launch.write_c
+    monkeypatch.setattr(launch, "write_c", lambda *args: written.append(1) or write(*args))
+    kernels = jt.explain(layers()).kernels
+    assert 3 * len(written) <= len(kernels)
+    with jt.flag_scope(device="reference"):
+        expected = layers().numpy()
+    np.testing.assert_allclose(layers().numpy(), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_kernels_that_alias_their_operands_otherwise_share_no_nest():
+    x, y, z = (normal(16, 16) * n for n in (1, 2, 3))
+    a, b, c = (each.numpy() for each in (x, y, z))
+    results = [(x + y.transpose()).stop_fuse(), (z + z.transpose()).stop_fuse()]
+    del x, y, z  # so that they are donated
+    jt.sync(results)
+    np.testing.assert_array_equal(results[0].numpy(), a + b.T)
+    np.testing.assert_array_equal(results[1].numpy(), c + c.T)

@@ -6,7 +6,7 @@ Each of its kernels has a `Nest`, and at last a `Schedule`, from which a writer 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeVar, cast
 
@@ -261,22 +261,43 @@ class Kernel:
     is_operand_copy: bool = False
     """Whether a pass has made it to lay an operand out for the next kernel."""
     schedule: Schedule | None = None
+    renamed: Mapping[Buffer, Buffer] = field(default_factory=dict)
+    """Where it shares an earlier kernel's nest: its own buffer for each that the nest names."""
+
+    def own(self, buffer: Buffer) -> Buffer:
+        return self.renamed.get(buffer, buffer)
 
     @property
     def reads(self) -> list[Buffer]:
-        own = self.extern.buffer if self.extern else None
+        result = self.extern.buffer if self.extern else None
         buffers = list(self.extern.reads) if self.extern else []
         if self.nest:
-            buffers += [load.buffer for load in self.nest.loads if load.buffer is not own]
-            buffers += [self.nest.base] if self.nest.base else []
+            loaded = [self.own(load.buffer) for load in self.nest.loads]
+            buffers += [buffer for buffer in loaded if buffer is not result]
+            buffers += [self.own(self.nest.base)] if self.nest.base else []
         return buffers
 
     @property
     def writes(self) -> list[Buffer]:
         if self.nest:
-            return [store.buffer for store in self.nest.stores]
+            return [self.own(store.buffer) for store in self.nest.stores]
         assert self.extern is not None
         return self.extern.writes
+
+
+T = TypeVar("T")
+
+
+def once_per_nest(rule: Callable[[Kernel, Nest], T]) -> Callable[[Kernel, Nest], T]:
+    """Kernels that share a nest get the result of the first, whose buffers the nest names."""
+    results: dict[int, T] = {}
+
+    def apply(kernel: Kernel, nest: Nest) -> T:
+        if id(nest) not in results:
+            results[id(nest)] = rule(kernel, nest)
+        return results[id(nest)]
+
+    return apply
 
 
 class Place(NamedTuple):
@@ -299,6 +320,7 @@ class LoopProgram(NamedTuple):
     memory: MemoryPlan = MemoryPlan({}, 0)
 
     def with_schedules(self, schedule: Callable[[Kernel, Nest], Schedule]) -> LoopProgram:
+        schedule = once_per_nest(schedule)
         pairs = ((each, schedule(each, each.nest) if each.nest else None) for each in self.kernels)
         kernels = [k if new is k.schedule else replace(k, schedule=new) for k, new in pairs]
         return self._replace(kernels=kernels)
@@ -308,7 +330,6 @@ class LoopProgram(NamedTuple):
 
 
 S = TypeVar("S", bound=Schedule)
-T = TypeVar("T")
 
 
 def schedule_pass(rule: Callable[[S, T], S]) -> Callable[[LoopProgram, T], LoopProgram]:

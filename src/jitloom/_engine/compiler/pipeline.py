@@ -15,6 +15,7 @@ from jitloom._engine.compiler.loop_passes import (
     lowering,
     memory_planning,
     rounds,
+    sharing,
 )
 from jitloom._engine.compiler.loop_passes import simd_schedule as simd
 from jitloom._engine.compiler.loop_passes import simt_schedule as simt
@@ -61,6 +62,7 @@ PASSES = [
     # To `Stages`, and from those to a `LoopProgram`
     Pass("lower", lowering.lower, None),
     Pass("fuse", fusion.fuse, fusion.without_fusion),
+    Pass("share_nests", sharing.share_nests, None, SimdTarget),
     # On each kernel's `Nest`
     Pass("split_loops", loop_order.split_loops),
     Pass("reorder_loops", loop_order.reorder_loops),

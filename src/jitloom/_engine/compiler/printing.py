@@ -37,6 +37,8 @@ class _Printer:
                 yield from [self.extern(kernel.extern)] if kernel.extern else ()
                 if nest := kernel.schedule.nest if kernel.schedule else kernel.nest:
                     yield from self.nest(nest)
+                for theirs, own in kernel.renamed.items():
+                    yield f"    with {self.buffer(own)} for {self.buffer(theirs)}"
             for buffer, place in ir.memory.places.items():
                 yield f"{self.buffer(buffer)} in {place.region} {place.number} + {place.offset}"
         yield f"return {', '.join(map(self.buffer, ir.outputs))}"

@@ -6,15 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeAlias
+from typing import TypeAlias, cast
+from weakref import WeakKeyDictionary
 
 from jitloom._engine.backends.compiled import header
 from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.kernel_cache import NAME, KernelSource
 from jitloom._engine.compiler.codegen.simd import write_c
-from jitloom._engine.compiler.codegen.writer import Argument, short_name
+from jitloom._engine.compiler.codegen.writer import Argument, Shifted, short_name
 from jitloom._engine.compiler.loop_passes.simd_schedule import SimdSchedule
-from jitloom._engine.compiler.terms import Buffer
+from jitloom._engine.compiler.nest import Kernel, Nest
+from jitloom._engine.compiler.terms import Apply, Buffer
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.expr import Axis, Index, hint, product
 from jitloom._engine.ir.node import LibraryCall
@@ -42,10 +44,22 @@ class Launch:
     """Whether it only packs one array, so that its result is valid until that array changes."""
 
 
-def nest_launch(schedule: SimdSchedule, work: Index) -> Launch:
-    text, arguments = write_c(schedule, NAME)
-    source = KernelSource(text, vector_prelude(schedule.lanes, "cpu/vector_math.h"))
-    return Launch(source, arguments, schedule.tasks, work)
+_written: WeakKeyDictionary[SimdSchedule, Launch] = WeakKeyDictionary()
+
+
+def nest_launch(kernel: Kernel) -> Launch:
+    """Kernels that share a nest are written once."""
+    schedule, nest = cast("SimdSchedule", kernel.schedule), cast("Nest", kernel.nest)
+    if (launch := _written.get(schedule)) is None:
+        text, arguments = write_c(schedule, NAME)
+        source = KernelSource(text, vector_prelude(schedule.lanes, "cpu/vector_math.h"))
+        cost = len(nest.loads) + sum(t.op.cost for t in nest.terms if isinstance(t, Apply)) + 2
+        launch = _written[schedule] = Launch(source, arguments, schedule.tasks, nest.points * cost)
+    own = [
+        Shifted(kernel.own(each.buffer), each.elements) if isinstance(each, Shifted) else each
+        for each in launch.arguments
+    ]
+    return Launch(launch.source, own, launch.tasks, launch.work)
 
 
 @cache

@@ -60,9 +60,9 @@ def _can_fail(kernel: Kernel) -> bool:
 
 def _in_place(kernel: Kernel, dying: list[Buffer]) -> dict[Buffer, Buffer]:
     """For each result that can overwrite a buffer that is read here for the last time, which."""
-    nest = kernel.nest
+    nest, own = kernel.nest, kernel.own
     if nest and nest.base:
-        return {nest.stores[0].buffer: nest.base}
+        return {own(nest.stores[0].buffer): own(nest.base)}
     match kernel.extern:
         case ExternCall(result, Node(primitive=Wait()), [started]):
             return {result: started}
@@ -75,13 +75,14 @@ def _in_place(kernel: Kernel, dying: list[Buffer]) -> dict[Buffer, Buffer]:
     def can_overwrite(store: Store, buffer: Buffer) -> bool:
         result = store.buffer
         alike = buffer.size == result.size and buffer.dtype.itemsize == result.dtype.itemsize
-        return alike and all(x.offset == store.offset for x in nest.loads if x.buffer is buffer)
+        offsets = (load.offset for load in nest.loads if own(load.buffer) is buffer)
+        return alike and all(offset == store.offset for offset in offsets)
 
     reused = {}
     for store in nest.stores:
         if found := next((buffer for buffer in free if can_overwrite(store, buffer)), None):
             free.remove(found)
-            reused[store.buffer] = found
+            reused[own(store.buffer)] = found
     return reused
 
 
@@ -91,7 +92,7 @@ def _is_copy_onto_itself(kernel: Kernel, reused: dict[Buffer, Buffer]) -> bool:
     return all(
         isinstance(store.value, Load)
         and not store.value.mask
-        and reused.get(store.buffer) is store.value.buffer
+        and reused.get(kernel.own(store.buffer)) is kernel.own(store.value.buffer)
         for store in kernel.nest.stores
     )
 
