@@ -10,7 +10,7 @@ import math
 from typing import Any, ClassVar
 
 from jitloom._engine.ir.composite import Composite
-from jitloom._engine.ops import distributions, indexing, special
+from jitloom._engine.ops import distributions, special
 from jitloom._engine.tensor.host_ops import run_host_op
 from jitloom._jittor.arguments import ints
 from jitloom._jittor.array_ops import finfo, igamma
@@ -190,9 +190,7 @@ class Categorical(_Distribution):
         return draws_first.reshape(leading + self.probs.shape[:-1])
 
     def log_prob(self, x: VarLike) -> Var:
-        positions = as_var(x).int64().broadcast(self.logits.shape[:-1]).unsqueeze(-1)
-        logits = self.logits.broadcast(positions)
-        return record(indexing.gather, logits, positions, axis=-1, wrap=False).squeeze(-1)
+        return record(distributions.categorical_log_prob, as_var(x).int64(), self.logits)
 
 
 class OneHotCategorical(Categorical):

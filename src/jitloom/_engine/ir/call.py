@@ -91,7 +91,6 @@ class _Signature:
         self.start = start_in(body)
         self.checks = host_checks(body.nodes)
         self.moves = body.nodes if _casts_and_moves(body) else None
-        self.is_plain = not (self.returns_tuple or self.forwarded or self.checks or self.start)
 
 
 def operand_kinds(operands: Iterable[ErasedType]) -> tuple[bool, bool]:
@@ -121,7 +120,6 @@ class Call:
         "has_floats",
         "has_indices",
         "is_linear",
-        "is_plain",
         "is_scatter",
         "kind",
         "moves",
@@ -176,8 +174,6 @@ class Call:
         self.checks = signature.checks
         self.moves = signature.moves
         """Its nodes, with the output last, if they only cast and move elements."""
-        self.is_plain = signature.is_plain
-        """Whether it has one new output, no check and no collective."""
         self.symbols = symbols
         """The values of the symbols in `checks` and `moves`."""
         self.structure = signature.structure

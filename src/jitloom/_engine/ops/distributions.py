@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 
 from jitloom._engine.ir.composite import composite
+from jitloom._engine.ir.dtypes import INT64, DType
 from jitloom._engine.ir.elementwise import (
     EXP,
     LOG,
@@ -17,10 +18,12 @@ from jitloom._engine.ir.elementwise import (
     full_like,
     where,
 )
-from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import broadcast_to, reduce, reshape
 from jitloom._engine.ops.activations import log_sigmoid
 from jitloom._engine.ops.indexing import gather
+from jitloom._engine.ops.random import multinomial
+from jitloom._engine.ops.shapes import permute
 from jitloom._engine.ops.special import lgamma, polygamma
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
@@ -128,6 +131,23 @@ def geometric_count(unit: Node, failure: Node) -> Node:
 @composite
 def one_hot_log_prob(x: Node, logits: Node) -> Node:
     return _over_last(_weighted(x.cast(logits.dtype), logits))
+
+
+@composite
+def on_simplex(x: Node, tolerance: Node) -> Node:
+    """For each row, whether nothing in it is negative and its sum is close to 1."""
+    total = _over_last(x.cast(x.dtype.working if x.dtype.is_float else INT64))
+    return reduce("and", x >= 0, [x.ndim - 1]) & (abs(total - 1) < tolerance)
+
+
+@composite(sizes=("leading",))
+def categorical_sample(
+    key: Node, offset: Node, probs: Node, *, leading: Shape, dtype: DType
+) -> Node:
+    """Positions, with the axes `leading` in front of the batch's."""
+    drawn = multinomial(key, offset, probs, count=math.prod(leading), dtype=dtype)
+    draws_first = permute(drawn, axes=(drawn.ndim - 1, *range(drawn.ndim - 1)))
+    return reshape(draws_first, (*leading, *probs.shape[:-1]))
 
 
 @composite

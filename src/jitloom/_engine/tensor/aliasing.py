@@ -265,7 +265,7 @@ def _refresh(x: Any, storage: Storage) -> Value:
         is_copied = is_copied_alone(type, whole)
     array = host_view(x) if is_copied and not has_new_grad_fn else None
     if array is not None:
-        value = from_numpy(array, type.dtype, PLACEMENT.device)
+        value = from_numpy(array, type.dtype, PLACEMENT.device, base._storage.stored.site)
     else:
         enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, has_new_grad_fn
         try:
@@ -494,9 +494,12 @@ def host_view(x: StridedTensor) -> NDArray[Any] | None:
         return None
     base, ops, _ = x._view or (x, (), 0)
     if type(backing := base._storage.backing) is Borrowed:
-        return numpy_view(backing.array, ops)
-    value = base._storage.stored
-    return numpy_view(host_array(value), ops) if is_on_host(value) else None
+        whole = backing.array
+    elif is_on_host(value := base._storage.stored):
+        whole = host_array(value)
+    else:
+        return None
+    return numpy_view(whole, ops) if ops else whole
 
 
 # In-place writes

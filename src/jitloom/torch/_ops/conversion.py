@@ -121,6 +121,8 @@ def type_as(input: Tensor, other: Tensor) -> Tensor:
 
 @method()
 def cpu(input: Tensor, memory_format: Any = None) -> Tensor:
+    if memory_format is None and input.device is devices.CPU:
+        return input
     return to(input, devices.CPU, memory_format=memory_format)
 
 

@@ -102,9 +102,12 @@ def _saving_masks(result: Tensor, subscript: Any) -> Tensor:
     return saving("indexing", result, *[x for x in items if isinstance(x, Tensor)])
 
 
-def _basic(items: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """The items with each slice as its start and stop, or None if any needs converting."""
-    found = []
+def _hashable(items: tuple[Any, ...], lookups: list[Tensor]) -> tuple[Any, ...] | None:
+    """The items as `view_specs.resolved` takes them, or None if any needs converting or checking.
+
+    Their tensors of indices are added to `lookups`.
+    """
+    found: list[Any] = []
     for item in items:
         if type(item) is slice:
             start, stop = item.start, item.stop
@@ -113,6 +116,11 @@ def _basic(items: tuple[Any, ...]) -> tuple[Any, ...] | None:
             found.append((start, stop))
         elif type(item) in _BASIC:
             found.append(item)
+        elif type(item) is Tensor and (own := item._storage.stored.type).dtype.kind == "int":
+            if not own.shape:
+                return None
+            found.append(LOOKUP)
+            lookups.append(item)
         else:
             return None
     return tuple(found)
@@ -120,7 +128,9 @@ def _basic(items: tuple[Any, ...]) -> tuple[Any, ...] | None:
 
 def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
     """The key, and the index operands that it refers to."""
-    items, shape = _items(subscript), shape_of(x)
+    items, shape, lookups = _items(subscript), shape_of(x), []
+    if (usual := _hashable(items, lookups)) is not None:
+        return view_specs.resolved(shape, usual), lookups
     marks, lookups, has_arrays = [], [], False
     for given in items:
         item = given if type(given) in _BASIC else _subscript(given)
@@ -151,16 +161,20 @@ def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
 
 @method(linear=True)
 def __getitem__(input: Tensor, subscript: Any) -> Tensor:  # noqa: N807
-    basic = _basic(subscript if type(subscript) is tuple else (subscript,))
-    if basic is not None:
-        return aliasing.make_view(input, view_specs.subscripted(input._strided(), basic))
-    if subscript is False or _is_mask(subscript):
+    lookups: Any = []
+    usual = _hashable(subscript if type(subscript) is tuple else (subscript,), lookups)
+    if usual is not None and not lookups:
+        return aliasing.make_view(input, view_specs.subscripted(input._strided(), usual))
+    if usual is None and (subscript is False or _is_mask(subscript)):
         if _is_false(subscript):
             return input[None][:0].clone()
         found = None if is_reordered(input) else masked_on_host(Tensor, input, subscript)
         if found is not None:
             return _saving_masks(found, subscript)
-    key, lookups = _parse(input, subscript)
+    if usual is None:
+        key, lookups = _parse(input, subscript)
+    else:
+        key = view_specs.resolved(shape_of(input), usual)
     if lookups:
         found = take_on_host(Tensor, input, key, lookups)
         if found is None:

@@ -260,6 +260,11 @@ def bernoulli(input: Tensor, p: Any = None, *, generator: Generator | None = Non
     return record(random.bernoulli, *counter, probabilities).to(input.dtype)
 
 
+def check_weights(weights: Tensor) -> None:
+    if reduce_slices("minimum", record(random.min_positive_count, weights)).item() < 1:
+        raise JitloomError("multinomial needs finite weights, none negative and some positive.")
+
+
 @operation(exact_out=True)
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Any = None
@@ -270,8 +275,7 @@ def multinomial(
         raise ShapeError(f"multinomial cannot draw {count} from {input._stored.type}.")
     if not replacement and count > input.shape[-1]:
         raise ShapeError(f"multinomial cannot draw {count} different ones of {input.shape[-1]}.")
-    if reduce_slices("minimum", record(random.min_positive_count, weights)).item() < 1:
-        raise JitloomError("multinomial needs finite weights, none negative and some positive.")
+    check_weights(weights)
     if replacement or count == 1:
         op, used = random.multinomial, input.shape[:-1].numel() * count
     else:

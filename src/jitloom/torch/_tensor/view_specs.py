@@ -29,10 +29,14 @@ def select(old: Layout, key: Key) -> ViewSpec:
 
 
 @_cached
+def resolved(shape: Shape, items: tuple[Any, ...]) -> Key:
+    """`resolve`, with each slice given as (start, stop), since a slice cannot be hashed."""
+    return resolve([slice(*each) if type(each) is tuple else each for each in items], shape)
+
+
+@_cached
 def subscripted(old: Layout, items: tuple[Any, ...]) -> ViewSpec:
-    """For ints, None, `...` and slices. A slice cannot be hashed, so it comes as (start, stop)."""
-    plain = [slice(*each) if type(each) is tuple else each for each in items]
-    return select(old, resolve(plain, old.shape))
+    return select(old, resolved(old.shape, items))
 
 
 def select_along(old: Layout, axis: int, entry: Any) -> ViewSpec:

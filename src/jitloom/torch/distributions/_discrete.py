@@ -9,8 +9,10 @@ from typing import Any, ClassVar
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.dtypes import INT64
 from jitloom._engine.ops import distributions as ops
-from jitloom.torch._tensor.recording import record, record_all
+from jitloom.torch._ops.random import check_weights, stream
+from jitloom.torch._tensor.recording import ints, record, record_all
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.distributions import constraints
 from jitloom.torch.distributions._base import ByFormula, Distribution, Formulas, Shape
@@ -187,6 +189,7 @@ class _OfCategories(_ByProbsOrLogits):
     probs = lazy_property(lambda self: self.logits.softmax(-1))
     logits = lazy_property(lambda self: probs_to_logits(self.probs))
     _num_events = property(lambda self: self.param_shape[-1])
+    _is_validated = False
 
     def __init__(
         self, probs: Any = None, logits: Any = None, validate_args: bool | None = None
@@ -200,14 +203,17 @@ class _OfCategories(_ByProbsOrLogits):
             self.probs = given / given.sum(-1, keepdim=True)
         event_shape = given.shape[-1:] if self._is_one_hot else ()
         super().__init__(given.shape[:-1], event_shape, validate_args)
+        self._is_validated = self._validate_args
 
     def _operands(self) -> Sequence[Tensor]:
         return self.probs, self.logits if self._has_logits else record(ops.log_of, self.probs)
 
     def sample(self, sample_shape: Shape = ()) -> Any:
-        rows = self.probs.detach().reshape(-1, self._num_events)
-        drawn = rows.multinomial(math.prod(sample_shape), replacement=True)
-        return drawn.T.reshape((*sample_shape, *self.batch_shape))
+        probs, leading = self.probs, ints("sample", sample_shape)
+        if not self._is_validated:
+            check_weights(probs)
+        drawn = stream(math.prod(leading) * math.prod(self._batch_shape))
+        return record(ops.categorical_sample, *drawn, probs, leading=leading, dtype=INT64)
 
 
 class Categorical(_OfCategories):

@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitloom import torch
+from jitloom._engine.ops.distributions import on_simplex
 from jitloom.torch import linalg
 from jitloom.torch._compat.absent import publish_module
+from jitloom.torch._tensor.recording import record
 from jitloom.torch._tensor.tensor import Tensor
 
 
@@ -170,7 +172,7 @@ class _Simplex(Constraint):
 
     def check(self, value: Any) -> Any:
         rounding = torch.finfo(value.dtype).eps if value.is_floating_point() else 0
-        return (value >= 0).all(-1) & ((value.sum(-1) - 1).abs() < max(1e-6, 2 * rounding))
+        return record(on_simplex, value if value.ndim else value[None], max(1e-6, 2 * rounding))
 
 
 class _Multinomial(_BoundedAbove):
