@@ -103,7 +103,7 @@ class GammaDistribution(_Distribution):
     def sample(self, shape: Any = None) -> Var:
         """Gradients reach both parameters through the result. It is drawn at once, on the host."""
         shapes = self.concentration.broadcast(draw_shape("sample", shape, *self._parameters()))
-        how = {"stream": stream(1), "least": finfo(shapes.dtype).tiny}
+        how: dict[str, Any] = {"stream": stream(1), "least": finfo(shapes.dtype).tiny}
         drawn: Var = run_host_op(Var, special.STANDARD_GAMMA, shapes, **how)[0]
         return drawn / self.rate
 

@@ -34,7 +34,7 @@ def _variable(who: str, x: Any) -> Tensor:
     if not isinstance(x, Tensor) or not (x.is_floating_point() or x.is_complex()):
         given = x.dtype if isinstance(x, Tensor) else f"a {type(x).__name__}"
         raise RuntimeError(f"{who} differentiates by float or complex tensors, but got {given}.")
-    return x.clone() if x.requires_grad else x.detach().requires_grad_()  # type: ignore[no-any-return]
+    return x.clone() if x.requires_grad else x.detach().requires_grad_()
 
 
 class _Linearization:

@@ -14,7 +14,7 @@ from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.linalg import _umath_linalg  # type: ignore[attr-defined]
+from numpy.linalg import _umath_linalg
 from numpy.typing import NDArray
 
 from jitloom._engine.errors import GradientError, ShapeError

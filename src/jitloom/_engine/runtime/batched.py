@@ -46,7 +46,7 @@ class Batched(Value):
             hint="Write it in tensor operations, or loop over the slices.",
         )
 
-    memory = order = property(_refuse)  # type: ignore[assignment]
+    memory = order = property(_refuse)
 
 
 def escaped() -> JitloomError:

@@ -93,7 +93,7 @@ class Subgraph:
         return CallGraph(inputs, nodes, [uses[slot] for slot in self._signature.outputs])
 
 
-def _positions(graph: PendingGraph) -> Iterator[int]:
+def _positions(graph: PendingGraph) -> Iterator[Any]:
     """Where its side vector has the positions and the starts of subscripts."""
     offset = sum(len(leaf.type.shape) for leaf in graph.leaves)
     for call in map(call_of, graph.calls):
@@ -115,5 +115,6 @@ def subgraph_for(
 
 
 def clear_subgraphs() -> None:
-    for cache in (_SUBGRAPHS, *_BOUND):
+    _SUBGRAPHS.clear()
+    for cache in _BOUND:
         cache.clear()

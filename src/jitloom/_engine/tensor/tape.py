@@ -107,7 +107,7 @@ class BatchedNode(GradNode):
         node.level, node.whole = self.level, self.wholes[position]
         return node
 
-    @property  # type: ignore[override]
+    @property
     def hook(self) -> Any:
         return self._hook
 

@@ -148,7 +148,7 @@ class Shaping(Casts[V]):
     def stack(x: V | Iterable[VarLike[V]], dim: int = 0) -> V:
         """Join Vars of one shape along a new axis."""
         parts = nonempty_vars("stack", x)
-        return join(parts[0]._Var, manipulation.stack, parts, operator.index(dim))  # type: ignore[no-any-return]
+        return join(parts[0]._Var, manipulation.stack, parts, operator.index(dim))
 
     def split(d: VarLike[V], split_size: int | Sequence[int], dim: int = 0) -> tuple[V, ...]:
         """Pieces of the listed sizes, or of one size, of which the last may fall short."""

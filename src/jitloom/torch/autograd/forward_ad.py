@@ -97,7 +97,7 @@ def make_dual(tensor: Tensor, tangent: Tensor, *, level: int | None = None) -> T
             current.forward_only.append(part._grad_fn)
         current.seed(part._grad_fn, share._tracked())
     current.roots.append(root)
-    return root.clone()  # type: ignore[no-any-return]
+    return root.clone()
 
 
 def unpack_dual(tensor: Tensor, *, level: int | None = None) -> UnpackedDualTensor:

@@ -142,7 +142,7 @@ class Function:
             return result
         outputs = result if isinstance(result, tuple) else (result,)
         attached = _Backward(cls, ctx, outputs).attach(args, outputs)
-        if mapped is not None:  # outside vmap, the gradient is that of what `vmap` has recorded
+        if level is not None:  # outside vmap, the gradient is that of what `vmap` has recorded
             for x, y in zip(
                 attached, mapped if isinstance(mapped, tuple) else (mapped,), strict=True
             ):
