@@ -128,7 +128,8 @@ def _hashable(items: tuple[Any, ...], lookups: list[Tensor]) -> tuple[Any, ...] 
 
 def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
     """The key, and the index operands that it refers to."""
-    items, shape, lookups = _items(subscript), shape_of(x), []
+    items, shape = _items(subscript), shape_of(x)
+    lookups: list[Tensor] = []
     if (usual := _hashable(items, lookups)) is not None:
         return view_specs.resolved(shape, usual), lookups
     marks, lookups, has_arrays = [], [], False

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import cast
+from collections.abc import Iterable
+from typing import Any
 
 from jitloom._engine.backends.base import HostDevice, Plan
 from jitloom._engine.backends.cpu import contractions
@@ -21,11 +22,9 @@ from jitloom._engine.backends.memory import CACHE_LINE
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.compiler.loop_passes.rounds import LoopMarker
-from jitloom._engine.compiler.loop_passes.simd_schedule import SimdSchedule
 from jitloom._engine.compiler.nest import Kernel
 from jitloom._engine.compiler.pipeline import compile_graph
 from jitloom._engine.compiler.target import ReductionShape, SimdTarget
-from jitloom._engine.compiler.terms import Apply
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.expr import hint
 from jitloom._engine.ir.fourier import Fourier
@@ -62,6 +61,9 @@ class CpuDevice(HostDevice):
         program = compile_graph(graph, self.target, SETTINGS.debug_passes)
         return CpuPlan(self.runner, graph, program, with_forks(program, _launch))
 
+    def compile(self, plans: Iterable[Any]) -> None:
+        self.runner.link([kernel for plan in plans for kernel in plan.template.kernels])
+
     def release_cache(self) -> None:
         clear_prepack_cache()
         self.runner.arena.drop()
@@ -95,10 +97,7 @@ def _reduction_splits(reduction: ReductionShape) -> int:
 
 
 def _launch(kernel: Kernel) -> Launch:
-    extern, nest, loops = kernel.extern, kernel.nest, None
-    if nest:
-        cost = len(nest.loads) + sum(t.op.cost for t in nest.terms if isinstance(t, Apply)) + 2
-        loops = nest_launch(cast("SimdSchedule", kernel.schedule), nest.points * cost)
+    extern, loops = kernel.extern, nest_launch(kernel) if kernel.nest else None
     if extern is None:
         assert loops is not None
         return loops

@@ -10,7 +10,14 @@ from dataclasses import replace
 
 from jitloom._engine.compiler import terms
 from jitloom._engine.compiler.lanes import transposable, window_vectors
-from jitloom._engine.compiler.nest import Kernel, LoopProgram, Nest, Store, is_strided
+from jitloom._engine.compiler.nest import (
+    Kernel,
+    LoopProgram,
+    Nest,
+    Store,
+    is_strided,
+    once_per_nest,
+)
 from jitloom._engine.compiler.target import SimdTarget, Target
 from jitloom._engine.compiler.terms import Accumulator, Buffer, Load, Substitution, Term, is_inner
 from jitloom._engine.ir.algebra import (
@@ -50,8 +57,10 @@ def _nest_pass(rule: Callable[[Nest, Target], Nest]) -> LoopPass:
     """A pass that applies `rule` to each nest but the epilogues, whose loops are their call's."""
 
     def run(program: LoopProgram, target: Target) -> LoopProgram:
+        apply = once_per_nest(lambda _, nest: rule(nest, target))
+
         def rewritten(kernel: Kernel) -> Kernel:
-            nest = rule(kernel.nest, target) if kernel.nest and not kernel.extern else kernel.nest
+            nest = apply(kernel, kernel.nest) if kernel.nest and not kernel.extern else kernel.nest
             return kernel if nest is kernel.nest else replace(kernel, nest=nest)
 
         return program._replace(kernels=list(map(rewritten, program.kernels)))
@@ -61,12 +70,16 @@ def _nest_pass(rule: Callable[[Nest, Target], Nest]) -> LoopPass:
 
 def _copying_pass(rule: Callable[[Nest, Target], Copied]) -> LoopPass:
     def run(program: LoopProgram, target: Target) -> LoopProgram:
-        kernels = []
+        kernels, apply = [], once_per_nest(lambda _, nest: rule(nest, target))
         for kernel in program.kernels:
             if kernel.nest and not (kernel.extern or kernel.is_operand_copy):
-                nest, copies = rule(kernel.nest, target)
-                kernels += [Kernel(copy, None, kernel.origins, True) for copy in copies]
-                kernel = replace(kernel, nest=nest) if copies else kernel
+                nest, copies = apply(kernel, kernel.nest)
+                renamed = kernel.renamed
+                if renamed and copies:  # it shares the nests of the copies, but not their results
+                    results = [store.buffer for copy in copies for store in copy.stores]
+                    renamed = {**renamed, **{each: replace(each) for each in results}}
+                kernels += [Kernel(x, None, kernel.origins, True, None, renamed) for x in copies]
+                kernel = replace(kernel, nest=nest, renamed=renamed) if copies else kernel
             kernels.append(kernel)
         return program._replace(kernels=kernels)
 

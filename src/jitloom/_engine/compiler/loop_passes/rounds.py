@@ -152,7 +152,8 @@ def _planned(loop: Loop, each: RoundGraph, target: Target, compile_body: BodyCom
 def _with_invariants_first(body: LoopProgram, inputs: Sequence[Input]) -> LoopProgram:
     """Hoist the kernels that read only invariants, such as those that prepack a weight."""
     invariant = {x for x, each in zip(body.inputs, inputs, strict=True) if each.is_invariant}
-    rewritten = {k.nest.base for k in body.kernels if k.nest}.union(body.outputs)
+    rewritten = {k.own(k.nest.base) for k in body.kernels if k.nest and k.nest.base}
+    rewritten.update(body.outputs)
     before, within = [], []
     for kernel in body.kernels:
         is_hoisted = invariant.issuperset(kernel.reads) and rewritten.isdisjoint(kernel.writes)

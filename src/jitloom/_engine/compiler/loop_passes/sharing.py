@@ -35,7 +35,7 @@ def _form(kernel: Kernel, nest: Nest) -> tuple[Hashable, list[Buffer]]:
     numbers = {term: number for number, term in enumerate(nest.terms)}
 
     def numbered(buffer: Buffer | None) -> int | None:
-        return buffer and buffers.setdefault(buffer, len(buffers))
+        return None if buffer is None else buffers.setdefault(buffer, len(buffers))
 
     def form_of(term: Term) -> Hashable:
         if isinstance(term, Apply | Accumulator):
@@ -44,8 +44,8 @@ def _form(kernel: Kernel, nest: Nest) -> tuple[Hashable, list[Buffer]]:
 
     form = (
         (nest.outer, nest.inner, nest.split, nest.vector),
-        (numbered(nest.base), numbered(kernel.extern and kernel.extern.buffer)),
+        (numbered(nest.base), numbered(kernel.extern.buffer if kernel.extern else None)),
         tuple(map(form_of, nest.terms)),
         *[(numbered(x.buffer), x.offset, numbers[x.value], x.mask, x.combine) for x in nest.stores],
     )
-    return (form, *[(each.dtype, each.size) for each in buffers]), list(buffers)
+    return (form, *[(each.dtype, each.size, each.is_aligned) for each in buffers]), list(buffers)

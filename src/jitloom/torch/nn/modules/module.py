@@ -12,6 +12,7 @@ from jitloom import torch
 from jitloom._engine.layers.hooks import Hook, run_hooks
 from jitloom._engine.layers.state_dicts import KeyReport, qualified
 from jitloom._engine.runtime.collector import COLLECTOR
+from jitloom._engine.runtime.state import declare_state
 from jitloom.torch._compat.absent import absent
 from jitloom.torch._ops.conversion import parse_to
 from jitloom.torch._tensor.tensor import Tensor
@@ -179,6 +180,8 @@ class Module(HookTables):
         if name not in self.__dict__[table] and hasattr(self, name):
             raise KeyError(f"{type(self).__name__} already has an attribute {name!r}.")
         self.__dict__[table][name] = value
+        if isinstance(value, Tensor):
+            declare_state(value)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         self.__register("_parameters", name, param, Parameter)
