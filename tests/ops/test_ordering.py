@@ -5,6 +5,7 @@ from array_cases import REFUSED, assert_all_equal, both
 from op_table import OpCase, booleans, check_case, given, integers, normal
 
 import jitloom as jt
+import jitloom.torch
 from jitloom._engine.backends.cpu import device as cpu_device
 from jitloom._engine.ops.reductions import cummin_or_cummax
 from jitloom._engine.runtime.flush import clear_plans
@@ -240,3 +241,19 @@ def test_a_scan_has_the_bits_of_a_loop_in_any_layout(axis, device, rng):
 def test_a_scan_reads_its_operand_where_it_lies():
     x = jt.rand(40, 50).sync()
     assert [len(jt.explain(x.cumsum(axis), device="cpu").kernels) for axis in (0, 1)] == [1, 1]
+
+
+def counted(library, keys, weights):
+    keys, weights = library.tensor(keys), library.tensor(weights)
+    return (
+        *(keys.bincount(), keys.bincount(weights, 50), keys[:0].bincount(minlength=2)),
+        *(keys.byte()[:9].bincount(), weights.histc(7, -2, 5), keys[:40].view(4, 10).mode(1)[0]),
+        library.repeat_interleave(keys[:40] % 3),
+        *keys.unique(return_inverse=True, return_counts=True),
+    )
+
+
+def test_many_keys_are_counted_in_parts(device, rng):
+    arrays = rng.integers(0, 37, 70_001), rng.integers(-9, 9, 70_001).astype("float32")
+    for got, wanted in zip(counted(jitloom.torch, *arrays), counted(torch, *arrays), strict=True):
+        np.testing.assert_array_equal(got.numpy(), wanted.numpy(), strict=True)

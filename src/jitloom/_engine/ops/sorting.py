@@ -24,11 +24,12 @@ from jitloom._engine.ir.reindex import (
 )
 from jitloom._engine.ir.row_ops import argsort, prefix_reduce
 from jitloom._engine.ops.checks import axis_of
-from jitloom._engine.ops.indexing import index_dtype, narrow, scatter, shifted, take, take_along
+from jitloom._engine.ops.indexing import index_dtype, narrow, scatter, shifted, take_along
 from jitloom._engine.ops.shapes import permute, squeeze, swap_last
 from jitloom._engine.ops.traits import NO, saves
 
 TOPK_BLOCK = 32
+_TALLY_PARTS = 8
 
 
 def _order(x: Node, axis: int, *, descending: bool) -> Node:
@@ -166,8 +167,42 @@ def isin(x: Node, candidates: Node) -> Node:
 @composite(sizes=("total",))
 def repeat_indices(counts: Node, *, total: int) -> Node:
     """0 as often as `counts[0]` says, then 1, and so on; `total` is their sum."""
-    (i,) = space = axes_over(total)
-    return insertion_points(prefix_reduce("add", counts.cast(INT64)), index(space, i), right=True)
+    dtype, (i,) = index_dtype(max(total, counts.size)), axes_over(counts.size)
+    starts = prefix_reduce("add", counts.cast(dtype)) - counts.cast(dtype)
+    numbers, at = index([i], i, dtype), [Lookup(0, i)]
+    marks = reindex_reduce("maximum", numbers, [total], at, lookups=[starts])
+    return prefix_reduce("maximum", marks).cast(INT64)
+
+
+def tally(positions: Node, weights: Node, *, bins: int) -> Node:
+    """The sum of the `weights` at each of the `positions`, which must be below `bins`.
+
+    Many are counted in parts that have bins of their own, so that threads can share them.
+    """
+    parts = _TALLY_PARTS if positions.size >= max(64 * bins, 1 << 16) else 1
+    part, i = space = axes_over(parts, (positions.size + parts - 1) // parts)
+    flat = [
+        reshape(broadcast_to(x, positions.shape), [positions.size]) for x in (positions, weights)
+    ]
+    positions, weights = (reindex(x, space, [part * i.extent + i]) for x in flat)
+    at = part, Lookup(0, part, i)
+    sums = reindex_reduce("add", weights, [parts, bins], at, lookups=[positions], in_bounds=True)
+    return reduce("add", sums, [0])
+
+
+@composite
+def extremes(x: Node) -> Node:
+    """The least and the greatest element, as a vector."""
+    least, greatest = (reduce(op, x, range(x.ndim)) for op in ("minimum", "maximum"))
+    (n,) = space = axes_over(2)
+    return where(index(space, n).eq(0), least, greatest)
+
+
+@composite(sizes=("bins",))
+def bincount(x: Node, weights: Node | None, *, bins: int) -> Node:
+    if weights is None:
+        return tally(x.cast(INT64), constant(1, index_dtype(x.size)), bins=bins).cast(INT64)
+    return tally(x.cast(INT64), weights, bins=bins)
 
 
 def _dense_ranks(x: Node) -> Node:
@@ -195,11 +230,8 @@ def _slice_keys(x: Node, axis: int) -> Node:
 
 
 @composite
-def find_groups(x: Node, *, axis: int, sorts: bool) -> tuple[Node, Node, Node | None]:
-    """How many runs of equal slices there are along `axis`, and which slices start one.
-
-    If it `sorts` them first, also their order.
-    """
+def find_groups(x: Node, *, axis: int, sorts: bool) -> tuple[Node, Node | None]:
+    """Which slices along `axis` start a run of equal ones; and if it `sorts` them, their order."""
     axis, order = axis_of("unique", x, axis), None
     if sorts:
         keys = _slice_keys(x, axis)
@@ -207,20 +239,24 @@ def find_groups(x: Node, *, axis: int, sorts: bool) -> tuple[Node, Node, Node | 
         x, axis = stored(take_along(keys, order, 0)), 0
     differs = reduce("or", x.ne(shifted(x, axis, 1)), [n for n in range(x.ndim) if n != axis])
     (i,) = line = axes_over(x.shape[axis])
-    is_first = differs | index(line, i).eq(0)
-    return count_nonzero(is_first), is_first, order
+    return differs | index(line, i).eq(0), order
 
 
-@composite(sizes=("count",))
+@composite
 def unique(
-    x: Node, is_first: Node, order: Node | None, *, axis: int, count: int, dtype: DType
+    x: Node, is_first: Node, order: Node | None, starts: Node, *, axis: int, dtype: DType
 ) -> tuple[Node, Node, Node]:
-    """The first slice of each group, the group of each slice, and the size of each group."""
-    (starts,), length = nonzero(is_first, count=count, dtype=INT64), is_first.size
-    (n,) = space = axes_over(count)
+    """The first slice of each group, the group of each slice, and the size of each group.
+
+    `starts` are the positions at which `is_first` holds.
+    """
+    (n,) = space = axes_over(starts.size)
+    length = is_first.size
     sizes = reindex(starts - length, space, [n + 1]) + length - starts
     groups = prefix_reduce("add", is_first.cast(index_dtype(length))).cast(dtype) - 1
     if order is not None:
         starts, at = take_along(order, starts, 0), [Lookup(0, *axes_over(length))]
         groups = reindex_reduce("set", groups, [length], at, lookups=[order], in_bounds=True)
-    return take(x, starts, axis=axis), groups, sizes.cast(dtype)
+    space = axes_over(*x.shape[:axis], starts.size, *x.shape[axis + 1 :])
+    firsts = (*space[:axis], Lookup(0, space[axis]), *space[axis + 1 :])
+    return reindex(x, space, firsts, lookups=[starts], in_bounds=True), groups, sizes.cast(dtype)

@@ -22,18 +22,17 @@ from jitloom._engine.ir.elementwise import (
     constant,
     where,
 )
-from jitloom._engine.ir.expr import Lookup
-from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex_reduce, reshape
-from jitloom._engine.ir.row_ops import argsort
+from jitloom._engine.ir.node import Node, stored
+from jitloom._engine.ir.reindex import axes_over, index, reduce, reshape
+from jitloom._engine.ir.row_ops import argsort, prefix_reduce
 from jitloom._engine.ops.checks import axes_of, check_float, check_parameter
 from jitloom._engine.ops.elementwise import as_float, clamp, lerp, like
-from jitloom._engine.ops.indexing import index_dtype, narrow, take_along
+from jitloom._engine.ops.indexing import index_dtype, narrow, shifted, take_along
 from jitloom._engine.ops.manipulation import diagonal
 from jitloom._engine.ops.planar import Planar
-from jitloom._engine.ops.reductions import arg_reduce, check_not_empty, count_of
+from jitloom._engine.ops.reductions import arg_reduce, check_not_empty, count_of, position_over
 from jitloom._engine.ops.shapes import permute
-from jitloom._engine.ops.sorting import insertion_points
+from jitloom._engine.ops.sorting import tally
 from jitloom._engine.ops.traits import NO, OTHER, saves
 
 _ROUNDINGS = {"lower": FLOOR, "higher": CEIL, "nearest": RINT}
@@ -96,10 +95,12 @@ def mode(x: Node, *, axis: int | None, keepdims: bool, dtype: DType) -> tuple[No
     """The least of the most frequent values, and its last position."""
     rows, shape = _rows("mode", x, axis, keepdims)
     order = argsort(rows)
-    ordered = take_along(rows, order, 1)
-    starts, ends = (insertion_points(ordered, ordered, right=right) for right in (False, True))
-    _, longest = arg_reduce(ends - starts, op="maximum", axes=(1,), keepdims=True, dtype=INT64)
-    return _picked(rows, take_along(order, take_along(ends, longest, 1) - 1, 1), shape, dtype)
+    ordered = stored(take_along(rows, order, 1))
+    positions = position_over(rows, [1])
+    before = shifted(ordered, 1, 1)
+    starts = prefix_reduce("maximum", where(ordered.ne(before) & before.eq(before), positions, 0))
+    _, last = arg_reduce(positions - starts, op="maximum", axes=(1,), keepdims=True, dtype=INT64)
+    return _picked(rows, take_along(order, last, 1), shape, dtype)
 
 
 @saves(NO)
@@ -149,8 +150,8 @@ def histogram(x: Node, low: Node | None, high: Node | None, *, bins: int) -> Nod
         low, high = low - margin, high + margin
     is_inside = (values >= low) & (values <= high)
     position = where(is_inside, MINIMUM((values - low) * bins / (high - low), bins - 1), 0)
-    at, ones = [Lookup(0, *axes_over(*x.shape))], is_inside.cast(index_dtype(x.size))
-    counts = reindex_reduce("add", ones, [bins], at, lookups=[position.cast(INT32)])
+    position = where(position >= 0, position, 0).cast(INT32)  # limits may overflow into a NaN
+    counts = tally(position, is_inside.cast(index_dtype(x.size)), bins=bins)
     return counts.cast(x.dtype if x.dtype.is_float else FLOAT32)
 
 

@@ -289,10 +289,9 @@ class Indexing(Reductions[V]):
         """
         x = as_var(input)
         slices, axis = (x.flatten(), 0) if dim is None else (x, axis_in("unique", x, dim))
-        count, *found = record_all(sorting.find_groups, slices, axis=axis, sorts=True)
-        values, groups, sizes = record_all(
-            sorting.unique, slices, *found, axis=axis, count=count.item(), dtype=INT32
-        )
+        is_first, order = record_all(sorting.find_groups, slices, axis=axis, sorts=True)
+        operands = slices, is_first, order, *_coordinates(is_first, "int64")
+        values, groups, sizes = record_all(sorting.unique, *operands, axis=axis, dtype=INT32)
         inverse = groups.reshape(x.shape) if dim is None else groups
         extras = [inverse] * bool(return_inverse) + [sizes] * bool(return_counts)
         return (values, *extras) if extras else values

@@ -208,9 +208,9 @@ def _unique(
     input: Tensor, dim: int | None, with_inverse: bool, with_counts: bool, *, sorts: bool
 ) -> Any:
     x, axis = (input.flatten(), 0) if dim is None else (input, axis_in("unique", input, dim))
-    count, *found = record_all(sorting.find_groups, x, axis=axis, sorts=sorts)
-    settings = {"axis": axis, "count": count.item(), "dtype": INT64}
-    values, groups, sizes = record_all(sorting.unique, x, *found, **settings)
+    is_first, order = record_all(sorting.find_groups, x, axis=axis, sorts=sorts)
+    operands = x, is_first, order, *nonzero_indices(is_first)
+    values, groups, sizes = record_all(sorting.unique, *operands, axis=axis, dtype=INT64)
     extras = []
     if with_inverse:
         extras.append(groups.reshape(input.shape) if dim is None else groups)
@@ -242,14 +242,14 @@ def unique_consecutive(
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     if input.ndim != 1 or not input._stored.type.dtype.is_integer:
         raise ShapeError(f"bincount takes a vector of integers, but got {input._stored.type}.")
-    least, greatest = stack(input.aminmax()).tolist() if len(input) else (0, -1)
+    least, greatest = record(sorting.extremes, input).tolist() if len(input) else (0, -1)
     if least < 0 or minlength < 0:
         raise JitloomError(f"bincount cannot take a negative number, {min(least, minlength)}.")
-    if weights is None:
-        weights = creation.full_like(input, 1, dtype=NAMED["int64"])
-    elif weights.dtype is not NAMED["float32"]:
+    if weights is not None and weights.shape != input.shape:
+        raise ShapeError(f"bincount needs {len(input)} weights, but got {list(weights.shape)}.")
+    if weights is not None and weights.dtype is not NAMED["float32"]:
         weights = weights.double()
-    return weights.new_zeros(max(greatest + 1, minlength)).index_add(0, input.long(), weights)
+    return record(sorting.bincount, input, weights, bins=max(greatest + 1, minlength))
 
 
 def _bin_edges(values: Tensor, bins: Any, limits: Any) -> Tensor:
