@@ -58,6 +58,7 @@ def squared(values, vectors):
     return (vectors * values[..., None, :] ** 2) @ vectors.mT
 
 
+KERNEL_NAMES = {"solve", "determinant", "cholesky", "lu", "qr", "eigh", "svd", "solve_triangular"}
 BY_KERNELS = {
     "solves": lambda la, a, b: (la.solve(a, b), la.solve(a, b.mT, left=False), la.inv(a.mT)),
     "determinants": lambda la, a, b: (la.det(a), *la.slogdet(a)),
@@ -78,13 +79,19 @@ BY_KERNELS = {
 
 @pytest.mark.parametrize(
     ("name", "batch", "rows", "columns"),
-    [*((name, 19, 5, 3) for name in BY_KERNELS), ("lu", 2, 75, 40), ("triangular", 2, 75, 40)],
+    [
+        *((name, 19, 5, 3) for name in BY_KERNELS),
+        ("solves", 17, 16, 5),  # rows are padded
+        *((name, 2, 75, 40) for name in ("lu", "qr", "triangular")),
+    ],
 )
 def test_the_cpus_own_kernels(name, batch, rows, columns, rng):
     a = (rng.standard_normal((batch, rows, rows)) / rows + 2 * np.eye(rows))[:, ::-1].copy()
     b = rng.standard_normal((batch, rows, columns))
     a[1] *= 1e-80 if name not in ("triangular", "determinants") else 1  # left to LAPACK
-    pairs = (results_of(each, BY_KERNELS[name], a, b) for each in (jitloom.torch, torch))
+    with jt.flag_scope(device="cpu"), jt.profile_scope() as report:
+        pairs = [results_of(each, BY_KERNELS[name], a, b) for each in (jitloom.torch, torch)]
+    assert KERNEL_NAMES & {row[0] for row in report}
     for got, wanted in zip(*pairs, strict=True):
         for own, theirs in zip(got, wanted, strict=True):
             np.testing.assert_allclose(own, theirs, rtol=0, atol=1e-11 * abs(theirs).max())

@@ -82,7 +82,8 @@ def _four_step(z: Node, sign: int) -> Node:
     z = _transform(z, z.ndim - 3, rows, sign)
     z = _complex_multiply(z, _product_roots(rows, length // rows, sign, z.dtype))
     z = _transform(z, z.ndim - 2, length // rows, sign)
-    return reshape(swap_axes(z, first=-3, second=-2), (*leading, length, 2))
+    z = stored(swap_axes(z, first=-3, second=-2), (z.ndim - 1, *range(z.ndim - 1)))
+    return reshape(z, (*leading, length, 2))
 
 
 def _product_roots(rows: int, columns: int, sign: int, dtype: DType) -> Node:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jitloom._engine.backends.base import HostDevice, Plan
+from jitloom._engine.backends.base import HostDevice, HostKernel, Plan
 from jitloom._engine.backends.cpu import contractions
 from jitloom._engine.backends.cpu.collectives import CollectiveCommands, collective_launch
 from jitloom._engine.backends.cpu.fft import claim_fourier
 from jitloom._engine.backends.cpu.gemm import merge_gemms
 from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.cpu.launch import TILE_M, CpuLibraryCall, Launch, nest_launch
+from jitloom._engine.backends.cpu.matrices import matrix_kernel
 from jitloom._engine.backends.cpu.plan import CpuPlan
 from jitloom._engine.backends.cpu.plan_cache import stored_or_planned
 from jitloom._engine.backends.cpu.prepack import clear_prepack_cache, prepack
@@ -28,8 +29,8 @@ from jitloom._engine.compiler.target import ReductionShape, SimdTarget
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.expr import hint
 from jitloom._engine.ir.fourier import Fourier
-from jitloom._engine.ir.graph import Graph
-from jitloom._engine.ir.node import Node
+from jitloom._engine.ir.graph import Graph, Order
+from jitloom._engine.ir.node import ArrayType, Node
 from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
 
 CACHED_ELEMENTS = 1 << 15
@@ -63,6 +64,15 @@ class CpuDevice(HostDevice):
 
     def compile(self, plans: Iterable[Any]) -> None:
         self.runner.link([kernel for plan in plans for kernel in plan.template.kernels])
+
+    def host_kernel(
+        self,
+        name: str,
+        layouts: Sequence[tuple[ArrayType, Order]],
+        settings: dict[str, Any],
+        by_columns: bool,
+    ) -> HostKernel | None:
+        return matrix_kernel(self.runner, name, layouts, settings, by_columns)
 
     def release_cache(self) -> None:
         clear_prepack_cache()

@@ -4,6 +4,7 @@
 
 #define CACHED_POINTS 256 /* that stay in the first-level cache through all their passes */
 #define MAX_RADIX 128
+#define ROWS_AHEAD 12
 enum { FULL, HALF_OUTPUT, HALF_INPUT }; /* as in fft.py */
 
 typedef struct { vec re, im; } point_t;
@@ -124,7 +125,8 @@ typedef struct { index_t outer, column, inner, lanes; } signals_t;
 static void load_signals(vec *to, index_t step, const element *from, index_t count, signals_t s) {
     from += s.outer * count * s.inner + s.column;
     if (s.inner > 1) {
-        for (index_t n = 0; n < count; n++) to[n * step] = TYPED(load)(from + n * s.inner);
+        for (index_t n = 0; n < count; n++, from += s.inner)
+            to[n * step] = TYPED(load)(from), __builtin_prefetch(from + ROWS_AHEAD * s.inner + LANES - 1, 0, 2);
         return;
     }
     for (index_t n = 0; n < count; n += LANES) {
@@ -137,7 +139,8 @@ static void load_signals(vec *to, index_t step, const element *from, index_t cou
 static void store_signals(element *to, const vec *from, const int *places, element scale, index_t count, signals_t s) {
     to += s.outer * count * s.inner + s.column;
     if (s.inner > 1) {
-        for (index_t n = 0; n < count; n++) store_lanes(to + n * s.inner, from[places[n]] * scale, s.lanes);
+        for (index_t n = 0; n < count; n++, to += s.inner)
+            store_lanes(to, from[places[n]] * scale, s.lanes), __builtin_prefetch(to + ROWS_AHEAD * s.inner + LANES - 1, 1, 2);
         return;
     }
     for (index_t n = 0; n < count; n += LANES) {

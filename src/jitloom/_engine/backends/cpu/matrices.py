@@ -1,6 +1,6 @@
 """Kernels for the host ops that LAPACK, as NumPy offers it, does slowly or not at all.
 
-Those are batches of small matrices (small_matrices.h), and triangular solves and LU of any size
+Those are batches of small matrices (small_matrices.h), and triangular solves, LU and QR of any size
 (triangular.h). Each runs at once, as a command buffer of one command.
 """
 
@@ -30,6 +30,8 @@ MAX_SIDE = 64
 MAX_JACOBI_SIDE = 16
 MAX_PANEL_ROWS = 1 << 15
 """That fit in a thread's scratch memory."""
+MIN_PANEL_ROWS = {"lu": 1, "qr": 33}
+"""NumPy has no LU. Its QR is in 64 bits, which costs little for a small matrix."""
 _JACOBI = "eigenvalues", "eigh", "singular_values", "svd"
 
 
@@ -70,6 +72,8 @@ class _Command(NamedTuple):
     arguments: list[int]
     tasks: int
     work: int
+    room: tuple[ArrayType, ...] = ()
+    """Temporaries, which come between the results and the marks."""
 
 
 def _result_shapes(name: str, rows: int, columns: int, last: Shape, settings: Any) -> list[Shape]:
@@ -122,13 +126,17 @@ def matrix_kernel(
     elif is_small and math.prod(batch) >= MIN_BATCH and first.batch == last.batch:
         is_transposed = settings.get("UPLO") == "U" or settings.get("adjoint", False)
         command = _small(name, operands, results, is_transposed=is_transposed)
+    elif name in ("lu", "qr") and MIN_PANEL_ROWS[name] <= first.sides[0] <= MAX_PANEL_ROWS:
+        command = (_lu if name == "lu" else _qr)(first, results)
     else:
-        command = _lu(first, results) if name == "lu" else None
+        command = None
     if command is None:
         return None
     written = [(each.type, each.order) for each in results]
     marks = ArrayType(batch, BOOL)
-    run = _prepared(runner, name, command, len(operands), [type for type, _ in written] + [marks])
+    run = _prepared(
+        runner, name, command, len(operands), [*(x.type for x in results), *command.room, marks]
+    )
     return HostKernel(run, [each.order for each in operands], written, batch)
 
 
@@ -170,20 +178,30 @@ def _triangular_solve(
     return _Command(source, arguments, count * -(-columns // tile_n(dtype)), work)
 
 
-def _lu(a: _Matrices, results: list[_Matrices]) -> _Command | None:
-    if a.sides[0] > MAX_PANEL_ROWS:
-        return None
-    arguments = [*a.sides, _Slot(5)]
-    for number, each in enumerate((a, *results)):
+def _by_panels(name: str, first: list[int], matrices: list[_Matrices]) -> _Command:
+    a, arguments = matrices[0], [*first, _Slot(len(matrices))]
+    for number, each in enumerate(matrices):
         arguments += _strided(number, each)
-    source, count = library_source(("triangular.h",), "lu", a.type.dtype), math.prod(a.batch)
+    source, count = library_source(("triangular.h",), name, a.type.dtype), math.prod(a.batch)
     return _Command(source, arguments, count, count * math.prod(a.sides) * (min(a.sides) + 32) // 4)
+
+
+def _lu(a: _Matrices, results: list[_Matrices]) -> _Command:
+    return _by_panels("lu", [*a.sides], [a, *results])
+
+
+def _qr(a: _Matrices, results: list[_Matrices]) -> _Command:
+    width = tile_n(a.type.dtype)
+    sides = -(-min(a.sides) // width) * width, a.sides[0] + width
+    room = _Matrices(ArrayType((*a.batch, *sides), a.type.dtype), by_columns=False)
+    command = _by_panels("qr", [*a.sides, results[0].sides[1]], [a, *results, room])
+    return command._replace(room=(room.type,))
 
 
 def _prepared(
     runner: Runner, name: str, command: _Command, operands: int, results: list[ArrayType]
 ) -> Any:
-    source, arguments, tasks, work = command
+    source, arguments, tasks, work, _ = command
     words = [thread_count(), 1, 0, work // CHUNK_WORK, len(arguments), LITERAL, tasks]
     for each in arguments:
         words += (1 + each, 0) if isinstance(each, _Slot) else (LITERAL, each)

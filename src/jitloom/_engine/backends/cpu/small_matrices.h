@@ -7,6 +7,7 @@
 #define EXTREME 1e70 /* its fourth power is finite */
 #define NEGLIGIBLE 1e-13
 #define ROUNDING (sizeof(element) == 4 ? 1e-10 : 1e-16) /* below what the results can show */
+#define MAX_SIDE 64 /* as in matrices.py */
 #define MAX_SWEEPS 40
 #define EACH(n, from, to) for (index_t n = (from); n < (to); n++)
 #define AT(a, row, column) (a).at[(row) * (a).down + (column) * (a).across]
@@ -26,14 +27,17 @@ INLINE int any(mask holds) { i64_t all = 0; EACH_LANE(LANES) all |= holds[l]; re
 
 INLINE matrix_t transposed(matrix_t a) { return (matrix_t){a.at, a.columns, a.rows, a.across, a.down}; }
 
+/* Its rows lie an odd number of vectors apart, so that a column's do not share a set of the cache. */
 static matrix_t spare_matrix(problem_t *p, index_t rows, index_t columns) {
-    p->spare += rows * columns;
-    return (matrix_t){p->spare - rows * columns, rows, columns, columns, 1};
+    const matrix_t a = {p->spare, rows, columns, columns | 1, 1};
+    p->spare += rows * a.down + LANES;
+    return a;
 }
 
+static void copy(matrix_t to, matrix_t a) { EACH(i, 0, a.rows) EACH(j, 0, a.columns) AT(to, i, j) = AT(a, i, j); }
+
 static void set_identity(matrix_t a) {
-    EACH(n, 0, a.rows * a.columns) a.at[n] = ZERO;
-    EACH(n, 0, index_minimum(a.rows, a.columns)) AT(a, n, n) = ONE;
+    EACH(i, 0, a.rows) EACH(j, 0, a.columns) AT(a, i, j) = i == j ? ONE : ZERO;
 }
 
 /* Copies one triangle of `a`, and makes the other zero. */
@@ -74,15 +78,26 @@ static f64 factorise(problem_t *p, matrix_t a, matrix_t b, f64 *pivots) {
     return sign;
 }
 
+/* Takes rows `from` to `to` of `x`, times their factors in `a`, from its row `i`, and scales that. */
+INLINE void substitute(const int width, matrix_t x, index_t column, matrix_t a, index_t i, index_t from, index_t to, f64 scale) {
+    f64 rest[4];
+    UNROLLED for (int j = 0; j < width; j++) rest[j] = AT(x, i, column + j);
+    EACH(k, from, to) UNROLLED for (int j = 0; j < width; j++) rest[j] -= AT(a, i, k) * AT(x, k, column + j);
+    UNROLLED for (int j = 0; j < width; j++) AT(x, i, column + j) = rest[j] * scale;
+}
+
 /* `x` goes from the right-hand sides to the solutions. */
 static f64 solve_in_place(problem_t *p, matrix_t a, matrix_t x) {
     const f64 sign = factorise(p, a, x, 0);
-    EACH(i, 1, a.rows) EACH(k, 0, i) subtract_row(x, i, AT(a, i, k), k, 0);
-    for (index_t i = a.rows; i-- > 0;) {
-        EACH(k, i + 1, a.rows) subtract_row(x, i, AT(a, i, k), k, 0);
-        const f64 reciprocal = 1 / AT(a, i, i);
-        EACH(j, 0, x.columns) AT(x, i, j) *= reciprocal;
-    }
+    f64 *reciprocals = spare_matrix(p, 1, a.rows).at;
+    EACH(i, 0, a.rows) reciprocals[i] = 1 / AT(a, i, i);
+    for (index_t j = 0; j < x.columns; j += j + 4 <= x.columns ? 4 : 1)
+        EACH(step, 1, 2 * a.rows) { /* down through L, and up through U */
+            const int is_up = step >= a.rows;
+            const index_t i = is_up ? 2 * a.rows - 1 - step : step, from = is_up ? i + 1 : 0, to = is_up ? a.rows : i;
+            if (j + 4 <= x.columns) substitute(4, x, j, a, i, from, to, is_up ? reciprocals[i] : ONE);
+            else substitute(1, x, j, a, i, from, to, is_up ? reciprocals[i] : ONE);
+        }
     return sign;
 }
 
@@ -94,10 +109,7 @@ static f64 times_diagonal(problem_t *p, f64 product, matrix_t a) {
     return product;
 }
 
-INLINE void solve(problem_t *p) {
-    EACH(i, 0, p->m[1].rows) EACH(j, 0, p->m[1].columns) AT(p->m[2], i, j) = AT(p->m[1], i, j);
-    solve_in_place(p, p->m[0], p->m[2]);
-}
+INLINE void solve(problem_t *p) { copy(p->m[2], p->m[1]), solve_in_place(p, p->m[0], p->m[2]); }
 
 INLINE void inverse(problem_t *p) { set_identity(p->m[1]), solve_in_place(p, p->m[0], p->m[1]); }
 
@@ -105,7 +117,7 @@ INLINE void cofactors(problem_t *p) {
     const matrix_t a = p->m[0], x = transposed(p->m[1]);
     set_identity(x);
     const f64 product = times_diagonal(p, solve_in_place(p, a, x), a);
-    EACH(n, 0, x.rows * x.columns) x.at[n] *= product;
+    EACH(i, 0, x.rows) EACH(j, 0, x.columns) AT(x, i, j) *= product;
 }
 
 INLINE void determinant(problem_t *p) { *p->m[1].at = times_diagonal(p, factorise(p, p->m[0], (matrix_t){0}, 0), p->m[0]); }
@@ -269,32 +281,41 @@ INLINE void svd(problem_t *p) {
     }
 }
 
+/* An operand or a result as it lies in memory. It is worked on there unless that would be slow. */
+INLINE matrix_t dense(const index_t *own, f64 *at) { return (matrix_t){at, own[1], own[2], own[3], own[4]}; }
+INLINE int needs_padding(matrix_t a) { return a.down % 16 == 0 || a.across % 16 == 0; }
+
 /* The includer gives ROUTINE, and its counts of OPERANDS and RESULTS. */
 INLINE void small_matrices(const index_t *args, index_t begin, index_t end, void *scratch) {
     for (index_t first = begin * LANES; first < end * LANES; first += LANES) {
         const index_t lanes = index_minimum(args[0] - first, LANES);
-        problem_t p = {.spare = scratch};
+        problem_t p = {.spare = (f64 *)scratch + MAX_SIDE * MAX_SIDE + LANES};
         for (int number = 0; number < OPERANDS + RESULTS; number++) {
             const index_t *own = args + 2 + 5 * number, size = own[1] * own[2];
-            const matrix_t a = p.m[number] = (matrix_t){p.spare, own[1], own[2], own[3], own[4]};
-            p.spare += size + LANES;
-            for (index_t n = 0; number < OPERANDS && n < size; n += LANES) {
+            const matrix_t padded = spare_matrix(&p, own[1], own[2]);
+            const matrix_t a = dense(own, needs_padding(dense(own, 0)) ? scratch : padded.at);
+            p.m[number] = needs_padding(a) ? padded : a;
+            if (number >= OPERANDS) continue;
+            for (index_t n = 0; n < size; n += LANES) {
                 vec tile[LANES];
                 load_tile(tile, (const element *)own[0] + first * size + n, size, lanes);
                 UNROLLED for (int l = 0; l < LANES; l++) a.at[n + l] = CONVERT(tile[l], f64);
             }
-        }
-        EACH(n, 0, p.m[0].rows * p.m[0].columns) {
-            const f64 size = magnitude(p.m[0].at[n]);
-            p.scale = pick(size > p.scale, size, p.scale);
-            p.is_left |= ~(size < EXTREME) | ((size > 0) & (size < 1 / EXTREME));
+            for (index_t n = 0; n < size && number == 0; n++) {
+                const f64 x = magnitude(a.at[n]);
+                p.scale = pick(x > p.scale, x, p.scale);
+                p.is_left |= ~(x < EXTREME) | ((x > 0) & (x < 1 / EXTREME));
+            }
+            if (needs_padding(a)) copy(padded, a);
         }
         ROUTINE(&p);
         for (int number = OPERANDS; number < OPERANDS + RESULTS; number++) {
             const index_t *own = args + 2 + 5 * number, size = own[1] * own[2];
+            matrix_t a = dense(own, p.m[number].at);
+            if (needs_padding(a)) a.at = scratch, copy(a, p.m[number]);
             for (index_t n = 0; n < size; n += LANES) {
                 vec tile[LANES];
-                UNROLLED for (int l = 0; l < LANES; l++) tile[l] = CONVERT(p.m[number].at[n + l], vec);
+                UNROLLED for (int l = 0; l < LANES; l++) tile[l] = CONVERT(a.at[n + l], vec);
                 store_tile(tile, (element *)own[0] + first * size + n, size, lanes, size - n);
             }
         }
