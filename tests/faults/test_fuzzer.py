@@ -32,6 +32,11 @@ def test_static_programs_on_the_reference_device(family, cases):
         assert not failures(family, range(60, 75), cases)
 
 
+def test_transformed_programs_on_the_reference_device():
+    with jt.flag_scope(device="reference"):
+        assert not failures(families.transforms, [0, 2, 3, 7, 10113, 10244, 10398], cases=1)
+
+
 @pytest.mark.parametrize("seed", range(100, 104))
 @pytest.mark.parametrize("family", [families.tensors, families.static])
 def test_compiled_programs_as_sizes_change(family, seed, device):

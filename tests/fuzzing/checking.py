@@ -63,7 +63,7 @@ def lazily(case, inputs=None):
 def statically(case, *, gradients_inside=False):
     """The second call of the program as a function, and its gradients."""
     for _ in range(2):
-        scope, inputs, source = _as_function(case, gradients_inside)
+        scope, inputs, source = as_function(case, gradients_inside)
         with warnings.catch_warnings(action="ignore", category=RetraceWarning):
             outputs = _converted(source, case.real)(inputs, case.sizes)
     return read_together([*outputs, *(() if gradients_inside else scope.gradients(outputs))])
@@ -71,8 +71,8 @@ def statically(case, *, gradients_inside=False):
 
 def from_a_file(case):
     """The program, saved for its present sizes and loaded, and its gradients from outside."""
-    scope, inputs, source = _as_function(case, gradients_inside=False)
-    program, torch = _defined(source, case.real), jitloom.torch
+    scope, inputs, source = as_function(case, gradients_inside=False)
+    program, torch = defined(source, case.real), jitloom.torch
     specs = {str(tag): jt.InputSpec(x.shape, str(x.as_var().dtype)) for tag, x in inputs.items()}
 
     def by_name(named):
@@ -90,9 +90,9 @@ def from_a_file(case):
     return read_together([*outputs, *scope.gradients(outputs)])
 
 
-def _as_function(case, gradients_inside):
+def as_function(case, gradients_inside, torch=jitloom.torch):
     """A scope, its inputs by tag, and the source of `program(inputs, n)`."""
-    trial, scope = Scope(real_torch, case), Scope(jitloom.torch, case)
+    trial, scope = Scope(real_torch, case), Scope(torch, case)
     trial.execute(case.lines)
     inputs = {tag: scope.data(tag, *request) for tag, request in trial.requests.items()}
     body = [ast.unparse(_InputsAsArguments().visit(ast.parse(line))) for line in case.lines]
@@ -111,8 +111,8 @@ class _InputsAsArguments(ast.NodeTransformer):
         return ast.Subscript(ast.Name("inputs"), node.args[0])
 
 
-def _defined(source, real):
-    path, torch = f"<program {hash(source)}>", jitloom.torch
+def defined(source, real, torch=jitloom.torch):
+    path = f"<program {hash(source)}>"
     linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
     names = {"torch": torch, "F": torch.nn.functional, "real": getattr(torch, real)}
     names["gradients"] = gradients
@@ -122,7 +122,7 @@ def _defined(source, real):
 
 @lru_cache(maxsize=1)
 def _converted(source, real):
-    return jitloom.torch.compile(_defined(source, real), fullgraph=True)
+    return jitloom.torch.compile(defined(source, real), fullgraph=True)
 
 
 def read_together(tensors):
@@ -144,17 +144,17 @@ def difference(got, want, slack):
     return None
 
 
-def rounding_noise(case, expected):
+def rounding_noise(case, expected, oracle):
     """For each result, how far PyTorch's own is from the one that it gives in float64."""
-    exact = on_pytorch(replace(case, real="float64"))
+    exact = oracle(replace(case, real="float64"))
     with np.errstate(all="ignore"):
         pairs = zip(expected, exact, strict=True)
         return [np.nan_to_num(np.abs(a - b), posinf=0).max(initial=0) for a, b in pairs]
 
 
-def complaint(case, run):
+def complaint(case, run, oracle=on_pytorch):
     """What is wrong with the results of `run(case)`, or None."""
-    expected = on_pytorch(case)
+    expected = oracle(case)
     try:
         actual = run(case)
     except Exception as error:
@@ -165,7 +165,7 @@ def complaint(case, run):
         return f"Count: {len(actual)} results should be {len(expected)}"
     for number, pair in enumerate(zip(actual, expected, strict=True)):
         if difference(*pair, 0) and (
-            found := difference(*pair, 8 * rounding_noise(case, expected)[number])
+            found := difference(*pair, 8 * rounding_noise(case, expected, oracle)[number])
         ):
             return f"Value: of result {number}, {found}"
     return None

@@ -7,22 +7,24 @@ import pytest
 from random_programs import compare_with_reference
 
 import jitloom as jt
-from fuzzing.checking import UnfitError, complaint, from_a_file, lazily, statically
+from fuzzing.checking import UnfitError, complaint, from_a_file, lazily, on_pytorch, statically
 from fuzzing.generation import LargeWriter, UnreadWriter, cases
+from fuzzing.loops import TRANSFORMS, RandomLoop, check
 from fuzzing.shrinking import shrink
+from fuzzing.transforms import chosen_transforms, transformed, with_plain_loops
 from jitloom._engine.backends.cpu.host import thread_count
 from jitloom._engine.runtime.flush import clear_plans
 
 
-def _reports(all_cases, run):
+def _reports(all_cases, run, oracle=on_pytorch):
     def complain_afresh(case):
         clear_plans()
-        return complaint(case, run)
+        return complaint(case, run, oracle)
 
     earlier = []
     for case in all_cases:
         with suppress(UnfitError):
-            if found := complaint(case, run):
+            if found := complaint(case, run, oracle):
                 small = shrink(case, complain_afresh)
                 alone = complain_afresh(small)
                 yield f"{alone}\n{small}" if alone else f"{found}\n{case}\nafter sizes {earlier}"
@@ -49,6 +51,26 @@ def step(seed, count):
 def saved(seed, count):
     """Such functions, saved to a file and loaded again."""
     return _reports(cases(seed, count, UnreadWriter), from_a_file)
+
+
+def transforms(seed, count):
+    """Such functions under nested transforms, against loops and backward passes on PyTorch."""
+    names = chosen_transforms(seed)
+    runs = partial(transformed, names), partial(with_plain_loops, names)
+    for report in _reports(cases(seed, count, UnreadWriter), *runs):
+        yield report and f"{report}\nunder {names}, the innermost first"
+
+
+def loops(seed, count):
+    """`jt.scan` under each transform in turn, against a Python loop on the reference device."""
+    for number in range(seed, seed + min(count, len(TRANSFORMS))):
+        loop, transform = RandomLoop(seed), TRANSFORMS[number % len(TRANSFORMS)]
+        try:
+            check(partial(transform, loop), loop.inputs, tolerance=1e-8)
+        except Exception as error:
+            yield f"{type(error).__name__}: {error}\n{transform.__name__}(RandomLoop({seed}))"
+            return
+        yield None
 
 
 def large(seed, count):
@@ -86,4 +108,7 @@ def meta(seed, count):
         yield None
 
 
-FAMILIES = {family.__name__: family for family in (tensors, static, step, saved, large, meta)}
+FAMILIES = {
+    family.__name__: family
+    for family in (tensors, static, step, saved, transforms, loops, large, meta)
+}

@@ -540,7 +540,9 @@ class Recorder(BlockBuilder):
             return value.memory
         # Of some operands the tape has kept only the type.
         has_elements = value in self._arrays or value.call is not None or hasattr(value, "memory")
-        if grad_fn.stopped and not (is_read and has_elements):
+        # A leaf that is made of `vmap`'s slices has no array here.
+        is_absent = type(grad_fn) is Leaf and grad_fn not in self._grad_fns and not has_elements
+        if (grad_fn.stopped or is_absent) and not (is_read and has_elements):
             return Unread(value.type)
         return self.edge(value, grad_fn) if has_elements else self._grad_edge(grad_fn)
 

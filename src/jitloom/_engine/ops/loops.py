@@ -17,7 +17,7 @@ from jitloom._engine.ir.loop import loop
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, index
 from jitloom._engine.ops.random import advanced
-from jitloom._engine.runtime.executable import CallGraph, CallNode, Use
+from jitloom._engine.runtime.executable import CallGraph, CallNode, Use, Zeros
 
 
 class Unread(NamedTuple):
@@ -34,7 +34,9 @@ class RoundCall(NamedTuple):
 
     def at(self, sizes: Iterator[int]) -> CallNode:
         attributes = self.op.with_sizes(self.attributes, sizes)
-        operands = [restore_shape(x.type, sizes) if type(x) is Unread else x for x in self.operands]
+        operands = [
+            Zeros(restore_shape(x.type, sizes)) if type(x) is Unread else x for x in self.operands
+        ]
         return CallNode(self.op, attributes, operands)  # type: ignore[arg-type]
 
 

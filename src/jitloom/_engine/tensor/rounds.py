@@ -21,7 +21,7 @@ from jitloom._engine.runtime.call_sites import user_site
 from jitloom._engine.runtime.checks import FAILED
 from jitloom._engine.runtime.executable import Use
 from jitloom._engine.runtime.value import Value, next_serial
-from jitloom._engine.tensor.base import TensorBase, TensorT, apply, fresh_leaf
+from jitloom._engine.tensor.base import TensorBase, TensorT, apply, fresh_leaf, new_tensor
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom._engine.tensor.generator import Generator
@@ -39,6 +39,8 @@ def record_loop(
     reverse: bool,
 ) -> tuple[TensorT, ...]:
     """`step` gives the next carries and then the outputs, and so does this, with those stacked."""
+    if CONTEXT.duals and not CONTEXT.grad_enabled:
+        raise GradientError("scan cannot pass on the tangents of dual tensors without grad mode.")
     recorder = _RoundRecorder(capturing())
     with LOCK:  # no other thread may flush, which would forget which tensors are new
         recorder.first_new_tensor = len(LIVE_TENSORS.recent)
@@ -105,6 +107,8 @@ class _RoundRecorder:
         self._calls: list[_RecordedCall] = []
         self._values: dict[Value, Use] = {}
         self._nodes: dict[GradNode, Use] = {}
+        self._steps: dict[GradNode, int] = {}
+        """For the own node of each op with several outputs, its call."""
         self._varying: set[Value | GradNode] = set()
         self._streams: list[tuple[Any, Generator]] = []
 
@@ -120,7 +124,7 @@ class _RoundRecorder:
         value.status, node = FAILED, fresh_leaf(source.type.dtype)
         self._define(Use(~self._variables), value, node, is_varying=True)
         self._variables += 1
-        return kind._of(value, node)
+        return new_tensor(kind, value, node)  # type: ignore[no-any-return]
 
     def _define(self, use: Use, value: Value | None, node: GradNode, *, is_varying: bool) -> None:
         if value is not None:
@@ -135,8 +139,6 @@ class _RoundRecorder:
     def recorded(self, call: Call, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
         if call.start is not None:
             raise GraphBreak("it has a collective")
-        if CONTEXT.duals and not CONTEXT.grad_enabled:
-            raise GraphBreak("it takes a forward-mode derivative without grad mode")
         self._note_slices(operands)
         for value in operands if self._streams else ():
             number = getattr(value, "memory", None) if value and value.type.weak else None
@@ -175,6 +177,8 @@ class _RoundRecorder:
         is_varying = not self._varying.isdisjoint((*inputs, *parents))
         for position, node in enumerate(nodes):
             self._define(Use(len(self._calls) - 1, position), None, node, is_varying=is_varying)
+            if type(node.step) is int:
+                self._steps[node.parents[0]] = len(self._calls) - 1
         if self.outer is not None and not is_varying:
             self.outer.taped(call, parents, inputs, nodes)
 
@@ -238,6 +242,8 @@ class _RoundRecorder:
             node = STOPPED if node.stopped else node
             if node in self._nodes:
                 return self._nodes[node]
+            if type(node.step) is int and node.parents[0] in self._steps:  # made by a derivative
+                return Use(self._steps[node.parents[0]], node.step)
             is_new_leaf = node.step is None and value in self._values
             if value in self._values and (node is STOPPED or is_new_leaf):
                 return self._values[value]._replace(is_detached=True)
