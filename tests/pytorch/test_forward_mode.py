@@ -129,9 +129,44 @@ def functional_strategies(torch):
     )
 
 
+def gradcheck_finds_the_mode_that_is_wrong(torch):
+    def square(slope, curvature):
+        class Square(torch.autograd.Function):
+            generate_vmap_rule = True
+            forward = staticmethod(lambda x: x * x)
+
+            @staticmethod
+            def setup_context(ctx, inputs, output):
+                ctx.save_for_backward(*inputs)
+                ctx.save_for_forward(*inputs)
+
+            @staticmethod
+            def backward(ctx, grad):
+                (x,) = ctx.saved_tensors
+                return grad * (curvature * x + (2 - curvature) * x.detach())
+
+            @staticmethod
+            def jvp(ctx, tangent):
+                return tangent * slope * ctx.saved_tensors[0]
+
+        return Square.apply
+
+    x, autograd = (grid(torch, 2).double() + 1).requires_grad_(), torch.autograd
+    modes = {"check_forward_ad": True, "check_batched_grad": True}
+    return [
+        (
+            autograd.gradcheck(function, x, raise_exception=False, fast_mode=True),
+            autograd.gradcheck(function, x, raise_exception=False, **modes),
+            autograd.gradgradcheck(function, x, raise_exception=False),
+        )
+        for function in (square(2, 2), square(3, 2), square(2, 1))
+    ], autograd.gradcheck(torch.sin, x, check_batched_forward_grad=True, **modes)
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        gradcheck_finds_the_mode_that_is_wrong,
         views_writes_and_detach,
         tangents_pass_without_grad_mode_and_gradients_do_not,
         modes_nest_in_every_order,

@@ -181,9 +181,35 @@ def what_cannot_be_mapped_is_differentiated_row_by_row(torch):
     return jacobian(lambda x: Triple.apply(x.sin()), x), jacobian(hooked, x), seen
 
 
+def a_functional_call_swaps_any_attribute_and_reports_assignments(torch):
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.ones(2)
+            self.register_parameter("bias", None)
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls = self.calls + 1
+            return x * self.scale * self.calls + self.bias + self.extra
+
+    model, x = Counter(), grid(torch, 2)
+    state = {"scale": x + 3, "bias": x + 5, "calls": torch.ones(()), "extra": x + 7}
+    y = torch.func.functional_call(model, state, x)
+    return y, state, model.scale, model.bias, model.calls, hasattr(model, "extra")
+
+
+def batch_norms_are_mapped_without_running_statistics(torch):
+    norm = torch.func.replace_all_batch_norm_modules_(torch.nn.BatchNorm1d(2))
+    doubled = torch.func.functionalize(lambda x: x.mul_(2) + 1)
+    return torch.vmap(norm)(x := grid(torch, 2, 3, 2)), norm.running_mean, doubled(x.clone())
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        a_functional_call_swaps_any_attribute_and_reports_assignments,
+        batch_norms_are_mapped_without_running_statistics,
         side_effects_happen_once,
         results_may_be_unmapped_or_nested,
         per_sample_gradients,
@@ -279,6 +305,17 @@ def test_a_check_is_made_for_every_slice():
 )
 def test_bad_arguments(call):
     agree(lambda torch: call(torch, grid(torch, 2, 3)), raises=True)
+
+
+@pytest.mark.parametrize("tables", [[["0.bias"], ["0.bias"]], [["0.bias", "1.bias"]], [["2.bias"]]])
+def test_a_functional_call_refuses_two_tensors_for_one_weight_and_a_missing_layer(tables):
+    def snippet(torch):
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        model[1].bias = model[0].bias
+        state = [{key: grid(torch, 2) for key in keys} for keys in tables]
+        return torch.func.functional_call(model, state, grid(torch, 2))
+
+    agree(snippet, raises=True)
 
 
 def test_recording_is_plain_again_afterwards():

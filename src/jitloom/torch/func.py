@@ -17,6 +17,7 @@ from jitloom._engine.layers.transforms import (
     unreached,
     vmap_leaves,
 )
+from jitloom._engine.ops.checks import check_choice
 from jitloom._engine.runtime.value import next_serial
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.forward import DualLevel, reaching_back
@@ -24,6 +25,7 @@ from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd.forward_ad import checked_tangent
 from jitloom.torch.autograd.functional import jacobians_of, vjp_of
+from jitloom.torch.nn.modules.batchnorm import _BatchNorm
 from jitloom.torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 Function = Callable[..., Any]
@@ -300,20 +302,62 @@ def vmap(
     return transformed
 
 
+def functionalize(func: Function, *, remove: str = "mutations") -> Function:
+    """`func` itself: every write and view is recorded as a pure op already."""
+    check_choice("functionalize", "remove", remove, ("mutations", "mutations_and_views"))
+    return func
+
+
+def _member_table(module: Any, key: str) -> tuple[dict[str, Any], str]:
+    """The dict that holds a dotted name's tensor, which may be a plain attribute, and its key."""
+    path, _, name = key.rpartition(".")
+    owner = module.get_submodule(path)
+    if name in owner._parameters:
+        return owner._parameters, name
+    return owner._buffers if name in owner._buffers else owner.__dict__, name
+
+
 @contextmanager
-def _swapped_in(module: Any, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+def _swapped_in(module: Any, tensors: dict[str, Any]) -> Iterator[None]:
+    """Afterwards `tensors` has what the module has assigned to these names meanwhile."""
     replaced = []
     try:
         for key, tensor in tensors.items():
-            path, _, name = key.rpartition(".")
-            owner = module.get_submodule(path)
-            table = owner._parameters if name in owner._parameters else owner._buffers
-            replaced.append((table, name, table[name]))
+            table, name = _member_table(module, key)
+            if not isinstance(tensor, Tensor | None):
+                raise TypeError(f"functional_call got a {type(tensor).__name__} for {key!r}.")
+            replaced.append((key, table, name, name in table, table.get(name)))
             table[name] = tensor
         yield
     finally:
-        for table, name, own in reversed(replaced):
-            table[name] = own
+        for key, table, name, was_there, own in reversed(replaced):
+            tensors[key] = table.get(name)
+            if was_there:
+                table[name] = own
+            else:
+                table.pop(name, None)
+
+
+def _merged(tables: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for table in tables:
+        if repeated := [key for key in table if key in merged]:
+            raise ValueError(f"functional_call got {repeated} in more than one dict.")
+        merged.update(table)
+    return merged
+
+
+def _with_ties(given: Mapping[str, Any], own: Mapping[str, Tensor]) -> dict[str, Any]:
+    """A tensor that is given for one name of a tied weight stands for its other names too."""
+    chosen = {id(own[key]): key for key in given if key in own}
+    ties = {key: chosen[id(x)] for key, x in own.items() if id(x) in chosen}
+    for key, other in ties.items():
+        if key in given and given[key] is not given[other]:
+            raise ValueError(
+                f"functional_call got different tensors for {key!r} and {other!r}, which are "
+                "tied. Pass only one, or tie_weights=False."
+            )
+    return {**given, **{key: given[other] for key, other in ties.items()}}
 
 
 def functional_call(
@@ -327,18 +371,28 @@ def functional_call(
 ) -> Any:
     """Call `module` with these tensors in the place of its own."""
     tables = parameter_and_buffer_dicts
-    given = dict(tables) if isinstance(tables, Mapping) else {k: t[k] for t in tables for k in t}
+    given = tables if isinstance(tables, Mapping) else _merged(tables)
     own = dict(module.named_parameters(remove_duplicate=False))
     own |= module.named_buffers(remove_duplicate=False)
-    chosen = {key: given[key] for key in own if key in given}
-    if tie_weights:
-        for_own = {id(own[key]): tensor for key, tensor in chosen.items()}
-        chosen = {key: for_own[id(x)] for key, x in own.items() if id(x) in for_own} | chosen
-    if strict and (odd := (given.keys() - own.keys()) | (own.keys() - chosen.keys())):
+    chosen = _with_ties(given, own) if tie_weights else dict(given)
+    if strict and (odd := own.keys() ^ chosen.keys()):
         raise RuntimeError(f"These keys are missing or unexpected: {sorted(odd)}.")
     arguments = () if args is None else args if isinstance(args, tuple) else (args,)
     with _swapped_in(module, chosen):
-        return module(*arguments, **(kwargs or {}))
+        result = module(*arguments, **(kwargs or {}))
+    if isinstance(given, dict):
+        for key in [key for key in given if given[key] is not chosen[key]]:
+            given[key] = chosen[key]
+    return result
+
+
+def replace_all_batch_norm_modules_(root: Any) -> Any:
+    """Have each batch norm use its batch's statistics alone, so that it can be mapped."""
+    for module in root.modules():
+        if isinstance(module, _BatchNorm) and module.track_running_stats:
+            module.running_mean = module.running_var = module.num_batches_tracked = None
+            module.track_running_stats = False
+    return root
 
 
 def stack_module_state(models: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:

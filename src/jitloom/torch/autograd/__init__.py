@@ -8,8 +8,8 @@ from jitloom.torch._ops.dispatch import overridable as _overridable
 from jitloom.torch._tensor.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
 from jitloom.torch.autograd import _backward, _methods, forward_ad, functional, graph
 from jitloom.torch.autograd._backward import detect_anomaly, is_anomaly_enabled, set_detect_anomaly
+from jitloom.torch.autograd._gradcheck import gradcheck, gradgradcheck
 from jitloom.torch.autograd.function import Function
-from jitloom.torch.autograd.functional import gradcheck
 from jitloom.torch.autograd.variable import Variable
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "functional",
     "grad",
     "gradcheck",
+    "gradgradcheck",
     "inference_mode",
     "is_anomaly_enabled",
     "no_grad",

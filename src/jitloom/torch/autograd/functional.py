@@ -1,4 +1,4 @@
-"""Derivatives of a function at a point, and `gradcheck`, which compares them with differences."""
+"""Derivatives of a function at a point."""
 
 from __future__ import annotations
 
@@ -17,9 +17,7 @@ from jitloom._engine.layers.transforms import (
 )
 from jitloom._engine.ops.checks import check_choice
 from jitloom.torch._compat.absent import absent
-from jitloom.torch._ops.complex_ops import view_as_complex, view_as_real
-from jitloom.torch._ops.creation import eye, full_like
-from jitloom.torch._ops.manipulation import cat, stack
+from jitloom.torch._ops.creation import full_like
 from jitloom.torch._tensor.grad_mode import inference_mode
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd._backward import as_sequence, grad
@@ -61,11 +59,6 @@ def jvp_of(
             hint="Pass strict=False to get zeros.",
         )
     return tuple(full_like(y, 0) if v is None else v for y, v in zip(outputs, found, strict=True))
-
-
-def unit_seeds(y: Tensor) -> Any:
-    """A seed for each element of `y`."""
-    return eye(y.numel(), dtype=y.dtype).view(y.numel(), *y.shape)
 
 
 def jacobians_of(
@@ -164,44 +157,6 @@ def hessian(
         return _like(inputs, vjp_of([func(*xs)], xs, [None], True, strict))
 
     return jacobian(gradient, inputs, create_graph, strict, vectorize, outer_jacobian_strategy)
-
-
-def _as_real(x: Tensor) -> Any:
-    return view_as_real(x) if x.is_complex() else x
-
-
-def _flat_result(func: Function, args: Sequence[Any], n: int, x: Tensor) -> Tensor:
-    """All that can be differentiated, in real numbers, with `x` in the place of argument `n`."""
-    given = view_as_complex(x) if args[n].is_complex() else x
-    outputs = map(_as_real, as_sequence(func(*args[:n], given, *args[n + 1 :])))
-    return cat([y.flatten() for y in outputs if y.is_floating_point()])
-
-
-def gradcheck(
-    func: Function,
-    inputs: Any,
-    eps: float = 1e-6,
-    atol: float = 1e-5,
-    rtol: float = 1e-3,
-    raise_exception: bool = True,
-) -> bool:
-    """Whether the Jacobian for each input that requires grad matches central differences."""
-    args = as_sequence(inputs)
-    checked = [n for n, x in enumerate(args) if isinstance(x, Tensor) and x.requires_grad]
-    if not checked:
-        raise ValueError("gradcheck needs an input that requires grad.")
-    for n in checked:
-        flat, x = partial(_flat_result, func, args, n), _as_real(args[n].detach().clone())
-        nudges = unit_seeds(x) * eps
-        numerical = stack([flat(x + nudge) - flat(x - nudge) for nudge in nudges], 1) / (2 * eps)
-        analytical = jacobian(flat, x).reshape(numerical.shape).to(numerical.dtype)
-        if not analytical.allclose(numerical, rtol, atol):
-            if raise_exception:
-                raise GradientError(
-                    f"Input {n} has the Jacobian\n{analytical}\nbut differences give\n{numerical}"
-                )
-            return False
-    return True
 
 
 __getattr__ = absent(__name__)
