@@ -146,6 +146,22 @@ def test_activations_that_were_recomputed_once_are_saved_from_then_on(rng):
     assert [matmuls_in_backward() for _ in range(3)] == [2, 1, 1]
 
 
+def test_gradients_that_are_read_one_by_one_do_not_each_repeat_the_model(rng):
+    model = nn.Sequential(*[each for _ in range(5) for each in (nn.Linear(24, 24), nn.Tanh())])
+    x = jt.array(rng.standard_normal((24, 24), np.float32))
+    jt.sync(model.parameters())
+
+    def matmuls():
+        count = 0
+        for grad in jt.grad(model(x).sum(), model.parameters()):
+            count += library_calls(grad)["Gemm"]
+            grad.sync()
+        return count
+
+    first, second = matmuls(), matmuls()
+    assert (first <= 2 * second, second) == (True, 5 + 4 + 5)
+
+
 def test_an_impossible_allocation_raises_and_leaves_the_process_usable(device):
     with pytest.raises(jt.OutOfMemoryError, match="cannot allocate"):
         jt.ones(1 << 30, 1 << 25).sync()

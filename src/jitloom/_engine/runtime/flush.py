@@ -8,7 +8,7 @@ or as a sequence of regions.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from itertools import chain, compress, count
 from operator import attrgetter, sub
 from sys import getrefcount
@@ -253,10 +253,21 @@ def _external_uses(
         value = values[n]
         if value in asked:
             wanted.add(value)
-        elif value.type is not TUPLE and (recomputes or is_held(value)):
+        elif recomputes:
+            wanted.update(_stand_ins([value]))
+        elif value.type is not TUPLE and is_held(value):
             wanted.update(worth_storing(value))
     stored = compress(count(), map(wanted.__contains__, pending.calls))
     return tuple(stored), external
+
+
+def _stand_ins(values: Iterable[Value]) -> set[Value]:
+    """What to store so that the readers of `values` repeat no earlier call.
+
+    A call with several outputs, as a layer's gradient is, runs again for each that is read alone.
+    """
+    read = (x for value in values for x in (value.args if value.type is TUPLE else (value,)))
+    return {each for x in read if x.call is not None for each in worth_storing(x)}
 
 
 Dropped: TypeAlias = list[tuple[int, tuple[set[Any], Hashable]]]
@@ -290,9 +301,11 @@ class _Topology:
     ) -> _Whole:
         """`wanted` and `shared` are what `_external_uses` gives."""
         values = pending.calls + pending.leaves[::-1]
-        outputs = tuple(sorted({*wanted, *self.recomputed.intersection(shared)}))
+        external = [values[n] for n in shared]
+        reached = _stand_ins(external) if self.recomputed else ()
+        outputs = tuple(sorted({*wanted, *(n for n in self.recomputed if values[n] in reached)}))
         stored = {values[n] for n in outputs}
-        live = still_reached(pending.calls, [values[n] for n in shared], stored)
+        live = still_reached(pending.calls, external, stored)
         dropped: Dropped = [(n, (self.recomputed, n)) for n in _left(pending.calls, live - stored)]
         return _Whole(whole_subgraph(pending, outputs, live, device), outputs, dropped)
 
@@ -308,7 +321,7 @@ def _sequence(
     external = [values[n] for n in shared]
     stored = {values[n] for n in wanted}
     if recomputed:
-        stored.update(x for x in external if x.call is not None and token(x) in recomputed)
+        stored.update(x for x in _stand_ins(external) if token(x) in recomputed)
     plans = COUNTERS.plans
     steps, left = plan_steps(pending, partition(calls, stored), stored, external, device)
     if COUNTERS.plans > plans + 1:
