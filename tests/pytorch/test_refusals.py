@@ -62,6 +62,8 @@ ROWS = """
     torch.linalg.cholesky(tensor([[nan]]))
     torch.addmm(ones(3, 2), ones(2, 2), ones(2, 2))
     ones(()).flipud()
+    torch.gather(ones(3).long(), 0, (x := torch.arange(3))[1:], out=x[:1])
+    torch.kthvalue(x := ones(1), 1, 0, True, out=(x[:], ones(1).long()))
 """
 
 

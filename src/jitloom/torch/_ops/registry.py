@@ -96,9 +96,9 @@ def _wrap(plain: Function, name: str) -> Function:
             if out is None:
                 return call(*args, **keywords)
             with LOCK:
-                if getattr(plain, "separate_out", False):
-                    _check_separate(name, out, (*args, *keywords.values()))
                 result = without_casts(call, args, keywords)
+                if getattr(plain, "separate_out", False):
+                    _check_separate(name, out, result, (*args, *keywords.values()))
                 return _write_out(name, out, result, getattr(plain, "exact_out", False))
         if META.is_in_use or (keywords and keywords.get("device") is not None):
             device = default_for_call(() if name in TAKE_DATA else args, keywords)
@@ -140,20 +140,21 @@ def _number_first(plain: Function, name: str, first: Any, *others: Any) -> Any:
     return FUNCTIONS["tensor"](first), *others
 
 
-def _are_known_to_overlap(a: Tensor, b: Tensor) -> bool:
-    """As in PyTorch, tensors with gaps get the benefit of the doubt."""
-    if a is b or a._bases()[0]._storage is not b._bases()[0]._storage:
-        return a is b
-    first, second = sorted([a._strided(), b._strided()], key=lambda each: each.offset)
-    if not all(0 not in x.shape and layout.is_compact(*x[:2]) for x in (first, second)):
+def _is_known_to_overwrite(out: Tensor, result: Tensor, operand: Tensor) -> bool:
+    """Once `out` has the result's shape. As in PyTorch, gaps get the benefit of the doubt."""
+    if out is operand or out._bases()[0]._storage is not operand._bases()[0]._storage:
+        return out is operand
+    written, read = out._strided(), operand._strided()
+    is_dense = out.shape != result.shape or layout.is_compact(*written[:2])
+    if not (is_dense and layout.is_compact(*read[:2])):
         return False
-    return second.offset < first.offset + layout.span(*first[:2])
+    end = min(written.offset + result.numel(), read.offset + operand.numel())
+    return max(written.offset, read.offset) < end
 
 
-def _check_separate(name: str, out: Any, operands: tuple[Any, ...]) -> None:
-    if any(
-        _are_known_to_overlap(a, b) for a in tensors_among([out]) for b in tensors_among(operands)
-    ):
+def _check_separate(name: str, out: Any, result: Any, operands: tuple[Any, ...]) -> None:
+    pairs = zip(out, result, strict=True) if isinstance(result, tuple) else [(out, result)]
+    if any(_is_known_to_overwrite(*pair, x) for pair in pairs for x in tensors_among(operands)):
         raise JitloomError(
             f"{name} cannot take an out= that shares memory with an operand.",
             hint="Pass a clone() of the operand.",
