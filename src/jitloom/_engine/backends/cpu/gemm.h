@@ -127,8 +127,10 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
             const int rows_are_dense = row_at[1] - row_at[0] == steps;
             strip.rhs_prefetch.advance = packed ? prefetch_advance(height) : 0;
             strip.lhs_prefetch.advance = packs_lhs ? 0 : ceil_div(TILE_M * K_UNROLL * sizeof(real), rows_are_dense ? strip.panels : TILE_M);
-            for (index_t m = 0; m < height; m += TILE_M) {
-                const index_t count = index_minimum(TILE_M, height - m);
+            for (index_t m = 0, count; m < height; m += count) {
+                count = index_minimum(TILE_M, height - m);
+                /* A last strip of one or two rows would wait for its panels, so it takes two more. */
+                if (height - m > TILE_M && height - m <= 8 && !packs_lhs && !strip.ends_in_half) count = 4;
                 real *acc = k0 == 0 && is_last ? block : block + m * pitch;
                 if (packs_lhs) strip.lhs = packed_lhs + m / TILE_M * steps * PACKED_M;
                 else strip.row_at = row_at + m;
