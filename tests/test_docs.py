@@ -98,4 +98,4 @@ def test_the_table_of_libraries_lists_only_those_tested_at_their_pinned_versions
     assert rows
     for name, version in rows:
         assert f"{name.replace('_', '-')}=={version}" in pins
-        assert name.replace("-", "_").lower() in imported
+        assert re.sub("^pytorch-|-ppl$", "", name).replace("-", "_").lower() in imported

@@ -24,6 +24,9 @@ os.environ.setdefault(
     "JITLOOM_CACHE", str(Path(tempfile.gettempdir(), f"jitloom-tests-{os.getuid()}"))
 )
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.update(
+    YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(RECORDS.parent)
+)
 
 
 def pytest_addoption(parser):
@@ -36,7 +39,7 @@ def pytest_configure(config):
         alias_with_children("torch")
     import torch  # noqa: PLC0415 - which one it is has just been decided
 
-    if config.getoption("--record") and torch.__name__ != "torch":
+    if config.getoption("--record") and torch.__spec__.name != "torch":
         raise pytest.UsageError("--record needs PyTorch itself, but `torch` is jitloom here.")
     if config.getoption("--record"):
         let_torchvision_import(torch)

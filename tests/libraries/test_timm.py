@@ -3,6 +3,7 @@ import pytest
 import timm
 import timm.optim
 import torch
+from huggingface_hub import hf_hub_download
 from PIL import Image
 
 SMALL = {
@@ -39,10 +40,11 @@ def test_an_optimiser(name, pytorch, rng):
 
 
 def test_resnet18_with_its_published_weights_and_preprocessing(pytorch, rng):
-    hub, name = pytest.importorskip("huggingface_hub"), "resnet18.a1_in1k"
-    weights = hub.try_to_load_from_cache(f"timm/{name}", "model.safetensors")
-    if not isinstance(weights, str):
-        pytest.skip(f"timm/{name} is not in the Hugging Face cache")
+    name = "resnet18.a1_in1k"
+    try:
+        weights = hf_hub_download(f"timm/{name}", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"The model cannot be downloaded: {error}")
     model = timm.create_model(
         name, pretrained=True, pretrained_cfg_overlay={"file": weights}
     ).eval()
