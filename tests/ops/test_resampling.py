@@ -37,6 +37,7 @@ def first_pixels_aligned(x):
 
 
 CASES = [
+    sampled("bilinear", "zeros", True, shape=(2, 17, 4, 5)),  # channels go last
     resized("nearest", (2, 2, 3, 4), (6, 8), order=2),
     resized("nearest", (1, 2, 7, 5), (3, 8)),
     resized("nearest", (0, 2, 6, 6), (3, 4)),

@@ -150,6 +150,25 @@ def test_nms_is_greedy_and_keeps_a_box_at_the_limit(on_reference):
     assert (nothing.shape, nothing.dtype) == ((0,), ours.int64)
 
 
+def test_nms_of_many_blocks_is_that_of_a_loop(rng, on_reference):
+    corners, scores, kept = rng.uniform(0, 30, (150, 2)), rng.permutation(150) / 150, []
+    for n in np.argsort(-scores):  # all are squares of side 10
+        shared = (10 - abs(corners[kept] - corners[n])).clip(0).prod(1)
+        kept += [n] * bool((shared / (200 - shared) <= 0.4).all())
+    boxes = ours.tensor(np.hstack([corners, corners + 10]))
+    assert ops.nms(boxes, ours.tensor(scores), 0.4).tolist() == kept
+
+
+def test_many_channels_are_pooled_as_few_are(rng, device):
+    x, regions = ours.tensor(rng.standard_normal((2, 18, 4, 4), "f")), ours.tensor(REGIONS)
+
+    def pooled(x):
+        aligned = ops.roi_align(x, regions, 0.3, 3, 2, 2, True)
+        return ours.stack([aligned, ops.roi_pool(x, regions, 0.3, 3, 2)[0]])
+
+    np.testing.assert_allclose(pooled(x)[:, :, 15:].numpy(), pooled(x[:, 15:]).numpy(), atol=1e-6)
+
+
 def test_no_regions_give_no_rows(on_reference):
     x, none = ours.ones(1, 3, 4, 4), ours.ones(0, 5)
     assert ops.roi_align(x, none, 1.0, 2, 2, -1, False).shape == (0, 3, 2, 2)

@@ -40,10 +40,14 @@ from jitloom._engine.ops.convolution import Sliding
 from jitloom._engine.ops.elementwise import as_float, like, round_half_away
 from jitloom._engine.ops.reductions import arg_reduce
 from jitloom._engine.ops.shapes import along
+from jitloom._engine.ops.vision import laid_out_for_lookups
 
 Point = tuple[Node, Node]
 Taps = list[tuple[Node, Node]]
 """The two pixels around each coordinate along one axis, with their weights. -1 reads as zero."""
+
+_NMS_BLOCK = 32
+"""The best boxes left are settled among themselves, and then suppress the others together."""
 
 
 def nms(boxes: NDArray[Any], scores: NDArray[Any], limit: float) -> NDArray[Any]:
@@ -56,13 +60,27 @@ def nms(boxes: NDArray[Any], scores: NDArray[Any], limit: float) -> NDArray[Any]
     table = np.vstack([boxes.T, (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)])[:, waiting]
     with np.errstate(all="ignore"):
         while waiting.size:
-            kept.append(waiting[0])
-            best, table = table[:, :1], table[:, 1:]
-            sides = np.minimum(table[2:4], best[2:4]) - np.maximum(table[:2], best[:2])
-            shared = np.multiply(*np.maximum(sides, 0))
-            stays = ~(shared / (best[4] + table[4] - shared) > np.float64(limit))
-            waiting, table = waiting[1:][stays], table.compress(stays, axis=1)
+            block, table = table[:, :_NMS_BLOCK], table[:, _NMS_BLOCK:]
+            bits = np.packbits(_overlap(block, block, limit), axis=1, bitorder="little")
+            chosen, suppressed = [], 0
+            for number, row in enumerate(bits):
+                if not suppressed >> number & 1:
+                    chosen.append(number)
+                    suppressed |= int.from_bytes(row, "little")
+            kept += waiting[chosen].tolist()
+            stays = ~_overlap(block[:, chosen], table, limit).any(axis=0)
+            waiting, table = waiting[_NMS_BLOCK:][stays], table.compress(stays, axis=1)
     return np.array(kept, np.int64)
+
+
+def _overlap(first: NDArray[Any], second: NDArray[Any], limit: float) -> NDArray[np.bool_]:
+    """For each pair of columns of `nms`'s table, whether the two boxes exceed `limit`."""
+    first, second = first[:, :, None], second[:, None]
+    sides = np.minimum(first[2:4], second[2:4])
+    sides -= np.maximum(first[:2], second[:2])
+    shared = np.multiply(*sides.clip(0, np.inf, out=sides))
+    ratios: NDArray[Any] = shared / (first[4] + second[4] - shared)
+    return ratios > np.float64(limit)
 
 
 def _clamped(x: Node, limit: Node) -> Node:
@@ -214,10 +232,12 @@ def roi_align(
 
     k, c, i, j, s, t = space = axes_over(regions.shape[0], channels, *shape, *samples)
     channel = (c * shape[0] + i) * shape[1] + j if position_sensitive else c
+    count = 0 if position_sensitive else 4 * math.prod((regions.shape[0], *shape, *samples))
+    pixels = laid_out_for_lookups(as_float(x), count)
     total: Any = 0
     for (row, down), (column, across) in itertools.product(taps(0), taps(1)):
         at = Lookup(0, k), channel, Lookup(1, k, i, s), Lookup(2, k, j, t)
-        values = reindex(as_float(x), space, at, lookups=[images, row, column])
+        values = reindex(pixels, space, at, lookups=[images, row, column])
         weight = _spread(down, space, (k, i, s)) * _spread(across, space, (k, j, t))
         total = values * weight + total
     return like(reduce("add", total, [4, 5]), x)
@@ -265,6 +285,7 @@ def roi_pool(
     images = _image_numbers("roi_pool", x, regions, shape)
     bins = [_whole_bins(regions, scale, n, shape[n], x.shape[2 + n], True) for n in (0, 1)]
     rows, columns = (_pixels(*bins[n], window[n]) for n in (0, 1))
+    x = laid_out_for_lookups(x, math.prod((regions.shape[0], *shape, *window)))
     k, c, i, j, s, t = space = axes_over(regions.shape[0], x.shape[1], *shape, *window)
     at = Lookup(0, k), c, Lookup(1, k, i, s), Lookup(2, k, j, t)
     values = reindex(detach(x), space, at, fill=-math.inf, lookups=[images, rows, columns])

@@ -8,13 +8,13 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import BOOL, INT32, INT64, DType
 from jitloom._engine.ir.elementwise import MAXIMUM, check_index, full_like, where
 from jitloom._engine.ir.expr import Lookup
-from jitloom._engine.ir.node import Node
-from jitloom._engine.ir.reindex import axes_over, index, reindex, reindex_reduce
+from jitloom._engine.ir.node import Node, Shape
+from jitloom._engine.ir.reindex import axes_over, index, reduce, reindex, reindex_reduce, reshape
 from jitloom._engine.ops.elementwise import as_float, like
 from jitloom._engine.ops.indexing import take
 from jitloom._engine.ops.reductions import renorm
 from jitloom._engine.ops.shapes import unsqueeze
-from jitloom._engine.ops.sorting import insertion_points
+from jitloom._engine.ops.sorting import run_numbers
 
 
 def as_indices(x: Node) -> Node:
@@ -95,7 +95,7 @@ def embedding_bag(
     working, bags = as_float(rows), starts.shape[0] - closed
     working = working if factors is None else working * factors
     places = index(space := axes_over(rows.shape[0]), space[0], starts.dtype)
-    bag_of = insertion_points(starts, places, right=True) - 1
+    bag_of = run_numbers(starts, rows.shape[0])
     bag_of = bag_of if counted is None else where(counted, bag_of, -1)
     row, column = axes_over(*rows.shape)
     at, shape = [Lookup(0, row), column], [bags, rows.shape[1]]
@@ -110,6 +110,14 @@ def embedding_bag(
     winner = reindex_reduce("minimum", candidates, shape, at, lookups=[bag_of])
     bag, column = space = axes_over(*shape)
     return like(reindex(working, space, [Lookup(0, bag, column), column], lookups=[winner]), rows)
+
+
+@composite(sizes=("shape",))
+def equal_bags(rows: Node, factors: Node | None, *, shape: Shape, op: str) -> Node:
+    """The "sum" or "mean" of `embedding_bag`, as a reduction, for [bags, rows in each]."""
+    working = as_float(rows) if factors is None else as_float(rows) * factors
+    total = reduce("add", reshape(working, (*shape, rows.shape[1])), [1])
+    return like(total if op == "sum" else total / max(shape[1], 1), rows)
 
 
 @composite(sizes=("classes",))

@@ -167,11 +167,16 @@ def isin(x: Node, candidates: Node) -> Node:
 @composite(sizes=("total",))
 def repeat_indices(counts: Node, *, total: int) -> Node:
     """0 as often as `counts[0]` says, then 1, and so on; `total` is their sum."""
-    dtype, (i,) = index_dtype(max(total, counts.size)), axes_over(counts.size)
-    starts = prefix_reduce("add", counts.cast(dtype)) - counts.cast(dtype)
-    numbers, at = index([i], i, dtype), [Lookup(0, i)]
-    marks = reindex_reduce("maximum", numbers, [total], at, lookups=[starts])
-    return prefix_reduce("maximum", marks).cast(INT64)
+    counts = counts.cast(index_dtype(total))
+    return run_numbers(prefix_reduce("add", counts) - counts, total).cast(INT64)
+
+
+def run_numbers(starts: Node, length: int) -> Node:
+    """For each position, the last run that starts at or before it. The first starts at 0."""
+    (i,) = space = axes_over(starts.size)
+    numbers = index(space, i, index_dtype(starts.size))
+    marks = reindex_reduce("maximum", numbers, [length], [Lookup(0, i)], lookups=[starts])
+    return prefix_reduce("maximum", marks)
 
 
 def tally(positions: Node, weights: Node, *, bins: int) -> Node:

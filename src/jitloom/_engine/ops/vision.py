@@ -238,6 +238,15 @@ def _taps(
     return [(pixel(before + n), weight) for n, weight in _weights(mode, x - before).items()]
 
 
+def laid_out_for_lookups(x: Node, count: int) -> Node:
+    """[batch, channels, *space], from which `count` pixels will be looked up.
+
+    Many channels go last, where one vector load replaces a gather, if that repays the copy.
+    """
+    repays = x.shape[1] >= 16 and count >= 2 * x.shape[0] * math.prod(x.shape[2:])
+    return stored(x, (0, *range(2, x.ndim), 1)) if repays else x
+
+
 @composite
 def grid_sample(x: Node, grid: Node, *, mode: str, padding: str, align_corners: bool) -> Node:
     """`x`, [batch, channels, *space], at the points of `grid`, [batch, *points, coordinates].
@@ -257,6 +266,7 @@ def grid_sample(x: Node, grid: Node, *, mode: str, padding: str, align_corners: 
         _taps(reindex(grid, points, (*points, rank - 1 - n)), extent, mode, padding, align_corners)
         for n, extent in enumerate(x.shape[2:])
     ]
+    x = laid_out_for_lookups(x, math.prod((*grid.shape[:-1], *map(len, taps))))
     n, channel, *point = space = axes_over(*x.shape[:2], *grid.shape[1:-1])
     at = (n, channel, *(Lookup(axis, n, *point) for axis in range(rank)))
 

@@ -86,9 +86,18 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
     SHUFFLE(i32, (i32)(left.half[0] op right.half[0]), (i32)(left.half[1] op right.half[1]), OVER_LANES(TIMES, 2)); })
 #endif
 
-#define EXTREMES(T, COMPARED)                                                                           \
-    INLINE T maximum_##T(T a, T b) { return select_##T(COMPARED(T, a, >, b) | COMPARED(T, a, !=, a), a, b); } \
-    INLINE T minimum_##T(T a, T b) { return select_##T(COMPARED(T, a, <, b) | COMPARED(T, a, !=, a), a, b); }
+/* `a` where it wins by `op` or is a NaN. Within one register, the mask keeps the elements' width. */
+#define WINNER(T, a, op, b) ({                                   \
+    const __typeof__(a op b) wins = (a op b) | (a != a);         \
+    (T)(((__typeof__(wins))a & wins) | ((__typeof__(wins))b & ~wins)); })
+#ifdef WIDE_ELEMENTS
+#define WINNER_BY_HALVES WINNER
+#else
+#define WINNER_BY_HALVES(T, a, op, b) select_##T(COMPARE_HALVES(T, a, op, b) | COMPARE_HALVES(T, a, !=, a), a, b)
+#endif
+#define EXTREMES(T, CHOSEN)                                         \
+    INLINE T maximum_##T(T a, T b) { return CHOSEN(T, a, >, b); }   \
+    INLINE T minimum_##T(T a, T b) { return CHOSEN(T, a, <, b); }
 
 #define COMMON_OPS(T, WIDTH)                                                                \
     INLINE T splat_##T(T##_t x) { return (T){OVER_LANES(SAME, x)}; }                        \
@@ -139,15 +148,15 @@ INTEGER_VECTOR_OPS(u32, 32)
 INTEGER_VECTOR_OPS(u64, 64)
 COMMON_OPS(f32, 32)
 COMMON_OPS(f64, 64)
-EXTREMES(i8, COMPARE) EXTREMES(i16, COMPARE) EXTREMES(i32, COMPARE) EXTREMES(i64, COMPARE_HALVES)
-EXTREMES(u8, COMPARE) EXTREMES(u16, COMPARE) EXTREMES(u32, COMPARE) EXTREMES(u64, COMPARE_HALVES)
-EXTREMES(f64, COMPARE_HALVES)
+EXTREMES(i8, WINNER) EXTREMES(i16, WINNER) EXTREMES(i32, WINNER) EXTREMES(i64, WINNER_BY_HALVES)
+EXTREMES(u8, WINNER) EXTREMES(u16, WINNER) EXTREMES(u32, WINNER) EXTREMES(u64, WINNER_BY_HALVES)
+EXTREMES(f64, WINNER_BY_HALVES)
 
 #ifdef X86_EXTREME /* a float of all ones is a NaN */
 INLINE f32 maximum_f32(f32 a, f32 b) { return (f32)((i32)X86_EXTREME(max, a, b) | (a != a)); }
 INLINE f32 minimum_f32(f32 a, f32 b) { return (f32)((i32)X86_EXTREME(min, a, b) | (a != a)); }
 #else
-EXTREMES(f32, COMPARE)
+EXTREMES(f32, WINNER)
 #endif
 
 /* An index that differs between the lanes is its value in the first, and a small drift from that. */
@@ -309,4 +318,10 @@ static void report_fault(fault_t *fault, i64_t check, i64_t value, i64_t size) {
     i64_t none = 0;
     if (__atomic_compare_exchange_n(&fault->check, &none, check, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
         fault->value = value, fault->size = size;
+}
+
+/* It subscripts masked copies, since the originals would be kept in memory for that. */
+#define CHECK(failed, count, check, value, size) if (__builtin_expect(any_lane(failed), 0)) {             \
+    const i64 bad = CONVERT(failed, i64), values = CONVERT(value, i64) & bad, sizes = CONVERT(size, i64) & bad; \
+    EACH_LANE(count) if (bad[l]) report_fault(fault, check, values[l], sizes[l]);                         \
 }

@@ -156,8 +156,7 @@ class VectorWriter(NestWriter):
             case terms.Check():
                 value, failed, size = args
                 count = self.lanes if self.nest.vector in term.axes else "1"
-                report = f"report_fault(fault, {self.argument(term)}, {value}[l], {size}[l])"
-                self.line(f"if (any_lane({failed})) EACH_LANE({count}) if ({failed}[l]) {report};")
+                self.line(f"CHECK({failed}, {count}, {self.argument(term)}, {value}, {size});")
                 return value
         raise AssertionError(f"{term} is computed by its loop")
 

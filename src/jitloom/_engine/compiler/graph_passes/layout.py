@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jitloom._engine.ir.algebra import indices, ravel
 from jitloom._engine.ir.elementwise import CheckIndex, Elementwise
-from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, hint, step_hint
+from jitloom._engine.ir.expr import Axis, Index, Lookup, affine, axes_of, hint, step_hint
 from jitloom._engine.ir.graph import Input, Order, row_major
 from jitloom._engine.ir.node import LibraryCall, Node, Stored, topological
 from jitloom._engine.ir.reindex import IndexMap, Reduce, Reindex, ReindexReduce
@@ -109,7 +109,8 @@ def _order_through(
         indexed = {n for n, i in enumerate(map.index) if axis in axes_of(i)}
         if indexed & broadcast and indexed - broadcast:  # as a pool's gradient joins taps to rows
             return min(strides[n] for n in indexed - broadcast)
-        return step_hint(offset, axis) or min((strides[n] for n in indexed), default=0)
+        pick = max if all(isinstance(map.index[n], Lookup) for n in indexed) else min
+        return step_hint(offset, axis) or pick((strides[n] for n in indexed), default=0)
 
     steps = {n: step(axis) for n, axis in enumerate(map.axes) if axis.extent != 1}
     moving = iter(sorted((n for n in steps if steps[n]), key=lambda n: -steps[n]))

@@ -114,6 +114,11 @@ def _reuse(graph: Graph) -> tuple[dict[Node, int], dict[Node, float]]:
             if is_view:
                 growth = hint(node.type.size) / max(hint(arg.type.size), 1)
                 repeats[arg] = max(repeats.get(arg, 1), repeats.get(node, 1) * growth)
+        if isinstance(node.primitive, ReindexReduce):
+            source, *lookups = node.args[: len(node.args) - node.primitive.onto]
+            for arg in lookups:
+                growth = hint(source.type.size) / max(hint(arg.type.size), 1)
+                repeats[arg] = max(repeats.get(arg, 1), growth)
     return readers, repeats
 
 

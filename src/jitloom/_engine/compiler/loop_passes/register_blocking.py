@@ -27,6 +27,7 @@ def block_for_vectors(nest: Nest, lanes: int, target: SimdTarget) -> tuple[Nest,
         # Without loads to share, only a short body waits on its own accumulators.
         hiding_latency = min(4, target.short_body_terms // max(len(_per_element(nest)), 1))
         limit = 2 if _axis_with_reuse(nest) else hiding_latency
+        limit = target.max_accumulators if nest.base and limit == 4 else limit
         count = _divisor(vector.extent, lanes, min(room, limit))
     nest = _with_vectors(nest, count, lanes)
     return *block_rows(nest, target.max_accumulators // count, target), count, False

@@ -94,7 +94,6 @@ def embedding_bag(
         if offsets.ndim != 1:
             raise ShapeError(f"embedding_bag takes a vector of offsets, not {list(offsets.shape)}.")
     indices, closed = input.flatten(), bool(include_last_offset) and offsets is not None
-    starts = torch.arange(len(input)) * input.shape[1] if offsets is None else offsets
     rows = embedding(indices, weight, None, max_norm, norm_type, scale_grad_by_freq)
     if sparse:
         note_lookup(weight, rows, lambda: _rows_looked_up(indices, weight, padding_idx))
@@ -105,6 +104,9 @@ def embedding_bag(
         if per_sample_weights.shape != input.shape:
             raise ShapeError("embedding_bag needs one of per_sample_weights for each index.")
         factors = saving("embedding_bag", per_sample_weights.reshape(-1, 1), weight)
+    if offsets is None and padding_idx is None and mode != "max":
+        return record(embedding_ops.equal_bags, rows, factors, shape=tuple(input.shape), op=mode)
+    starts = torch.arange(len(input)) * input.shape[1] if offsets is None else offsets
     counted = None if padding_idx is None else indices != padding_row(padding_idx, len(weight))
     return record(
         embedding_ops.embedding_bag, rows, starts, counted, factors, op=mode, closed=closed
