@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 from library_calls import library_calls
+from processes import run
 
 import jitloom as jt
 from jitloom import nn
@@ -187,6 +188,43 @@ def test_the_cycle_collector_waits_for_the_end_of_a_models_call():
             jt.nn.Sequential(lambda _: 1 / 0)(x)
         jt.grad(y, x)
         assert gc.get_threshold() == usual
+
+
+LONG_STEPS = """
+import gc, weakref, numpy as np, jitloom as jt
+jt.flags.device = "reference"
+def step():
+    y = x = jt.ones(3)
+    for _ in range(1500):
+        y = y * 0.5 + x
+    jt.grad(y, x)
+    x.sum().item()
+full = lambda: gc.get_stats()[-1]["collections"]
+"""
+
+
+def test_long_graphs_start_no_full_collection_while_memory_is_steady():
+    code = "[step() for _ in range(8)]; n = full(); [step() for _ in range(12)]; print(full() - n)"
+    assert int(run(LONG_STEPS + code)) == 0
+
+
+def test_aged_cycles_that_hold_memory_are_still_collected():
+    code = """
+class Cycle:
+    def __init__(self):
+        self.itself, self.array = self, np.ones(1 << 21)
+alive = weakref.WeakSet()
+for _ in range(24):
+    alive.add(cycle := Cycle())
+    step()
+print(len(alive))
+"""
+    assert int(run(LONG_STEPS + code)) < 12
+
+
+def test_what_the_program_has_frozen_stays_frozen():
+    code = "gc.freeze(); [step() for _ in range(4)]; print(gc.get_freeze_count())"
+    assert int(run(LONG_STEPS + code)) > 10_000
 
 
 def test_a_threshold_that_the_program_sets_meanwhile_stands():

@@ -45,10 +45,12 @@ class Memory:
 class AllocationMeter:
     """Counts down the bytes allocated on all devices, to bound what pending work retains."""
 
-    __slots__ = ("bytes_left", "on_expiry")
+    __slots__ = ("bytes_acquired", "bytes_left", "on_expiry")
 
     def __init__(self) -> None:
         self.bytes_left = 0
+        self.bytes_acquired = 0
+        """By all pools so far, from their devices."""
         self.on_expiry: Callable[[], object] = object
 
     def count(self, nbytes: int) -> None:
@@ -129,6 +131,7 @@ class Pool:
             else partial(self._recycle, block)
         )
         self._held_bytes += capacity
+        ALLOCATION_METER.bytes_acquired += capacity
         self.peak_bytes = max(self.peak_bytes, used_bytes + capacity)
         return block
 

@@ -2,32 +2,43 @@
 
 Whatever outlives two young collections counts toward a full one, which walks the whole heap. Left
 alone, those take a quarter of a long step. Thresholds change only for the length of a call: a
-model's, a backward pass, or planning.
+model's, a backward pass, or planning. Between calls, a full collection is put off for as long as
+memory does not grow.
 """
 
 from __future__ import annotations
 
 import gc
 import os
+import resource
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from jitloom._engine.backends.memory import ALLOCATION_METER
 from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.purity import intrinsic, opaque
 
 PLANNING_THRESHOLD, RECORDING_THRESHOLD = 10_007, 200_003
 """In objects. Nobody else would choose these numbers, so they show whose setting is in force."""
+GROWTH, MAX_POSTPONED = 1.06, 200
+"""Cycles may hold memory, which shows as growth, or files, which do not."""
+FROZEN_BY_PYTHON = 1000
+"""It freezes some hundreds of its own objects. A program's `gc.freeze` takes far more."""
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 @opaque
 @intrinsic
 class Collector:
-    __slots__ = ("_count", "_usual", "is_deferred", "is_planning")
+    __slots__ = ("_count", "_full", "_limit", "_postponed", "_usual", "is_deferred", "is_planning")
 
     def __init__(self) -> None:
         self.is_deferred = self.is_planning = False
         self._usual = gc.get_threshold()
-        self._count = 0
+        self._count = self._postponed = 0
+        self._full, self._limit = -1, 0.0
+        """The number of the last full collection, and the memory that calls for the next."""
 
     def defer(self) -> None:
         """While a graph is recorded. A nested caller that finds it `is_deferred` does nothing."""
@@ -52,11 +63,32 @@ class Collector:
 
     def between_graphs(self) -> None:
         """Few young objects are alive now, so collect them if that is due, or soon will be."""
-        young, count, _ = gc.get_count()
+        young, count, aged = gc.get_count()
+        if aged > 2 and self.postpone_full_collection():
+            return
         is_due = count > self._count and 2 * count - self._count > self._usual[1]
         if (is_due or young > self._usual[0]) and self._usual[0] and gc.isenabled():
             gc.collect(int(is_due))
         self._count = 0 if is_due else count
+
+    def postpone_full_collection(self) -> bool:
+        """Python counts all objects that have aged toward it, though a graph's have died since."""
+        if gc.get_count()[2] <= 2 or not (self._usual[0] and gc.isenabled()):
+            return False
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
+        memory = peak + ALLOCATION_METER.bytes_acquired
+        if (full := gc.get_stats()[-1]["collections"]) != self._full:
+            self._full, self._limit, self._postponed = full, memory * GROWTH, 0
+        if memory > self._limit or self._postponed >= MAX_POSTPONED:
+            return False
+        if gc.get_freeze_count() > FROZEN_BY_PYTHON:
+            self._limit = 0
+            return False
+        gc.collect(1)
+        gc.freeze()  # the only way to reset the counts; with no young object left, it does no more
+        gc.unfreeze()
+        self._postponed, self._count = self._postponed + 1, 0
+        return True
 
 
 COLLECTOR = Collector()

@@ -70,6 +70,7 @@ class LiveTensors:
         elif len(self.recent) > self.deadline + BUDGET // 4 or self._last_site in (None, site):
             self._last_site = site
             self.auto_flush()
+            COLLECTOR.postpone_full_collection()
 
     def auto_flush(self) -> None:
         if not capturing():
