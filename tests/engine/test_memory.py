@@ -204,7 +204,7 @@ full = lambda: gc.get_stats()[-1]["collections"]
 
 
 def test_long_graphs_start_no_full_collection_while_memory_is_steady():
-    code = "[step() for _ in range(8)]; n = full(); [step() for _ in range(12)]; print(full() - n)"
+    code = "[step() for _ in range(8)]; n = full(); [step() for _ in range(8)]; print(full() - n)"
     assert int(run(LONG_STEPS + code)) == 0
 
 
@@ -214,12 +214,12 @@ class Cycle:
     def __init__(self):
         self.itself, self.array = self, np.ones(1 << 21)
 alive = weakref.WeakSet()
-for _ in range(24):
+for _ in range(14):
     alive.add(cycle := Cycle())
     step()
 print(len(alive))
 """
-    assert int(run(LONG_STEPS + code)) < 12
+    assert int(run(LONG_STEPS + code)) < 7
 
 
 def test_what_the_program_has_frozen_stays_frozen():

@@ -117,6 +117,50 @@ def test_random_branches_stop_planning(rng):
     assert sum(spent(walk).plans for _ in range(10)) == 0
 
 
+def test_a_recursion_over_random_trees_stops_planning(rng, monkeypatch):
+    monkeypatch.setattr(jt.flags, "device", "reference")
+    rows = rng.standard_normal((30, 3))
+    table = jt.array(rows)
+
+    def tree(leaves):
+        """Its value, the same by NumPy, and the derivative by each row."""
+        if leaves == 1:
+            row = int(rng.integers(30))
+            return table[row], rows[row], np.eye(30)[row, :, None]
+        split = int(rng.integers(1, leaves))
+        (a, x, dx), (b, y, dy) = tree(split), tree(leaves - split)
+        z = np.tanh(x - y / 2)
+        return (a - b / 2).tanh(), z, (dx - dy / 2) * (1 - z**2)
+
+    def step():
+        found, expected, derivative = tree(40)
+        grad = jt.grad(found.sum(), table, retain_graph=False)
+        jt.sync([found, grad])
+        assert_allclose(found.numpy(), expected, atol=1e-5)
+        assert_allclose(grad.numpy(), derivative, atol=1e-5)
+
+    for _ in range(15):
+        step()
+    assert sum(spent(step).plans for _ in range(15)) <= 10
+
+
+def test_sizes_that_changed_among_regions_are_symbols_in_the_first_whole_plan(monkeypatch):
+    monkeypatch.setattr(jt.flags, "device", "reference")
+
+    def step(size, rounds=10):
+        with jt.no_grad():
+            x = jt.array(np.ones(size))
+            for _ in range(rounds):
+                x = (x * 0.5).sin() + 1
+            x.sync()
+
+    for rounds in (11, 12):
+        step(5, rounds)
+    runs = [spent(step, size) for size in range(5, 15)]
+    assert runs[0].flushes > runs[-1].flushes == 1
+    assert sum(each.plans for each in runs if each.flushes == 1) == 1
+
+
 def test_a_bad_index_in_a_late_round_loses_nothing(device):
     with jt.no_grad():
         table, at, total = jt.array(np.arange(70.0), "float32"), jt.array([0]), jt.zeros(1)

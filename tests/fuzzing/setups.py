@@ -12,11 +12,12 @@ from jitloom._engine.runtime import flush, regions
 
 
 def force_regions(patch):
-    """Cut each flush at any repeated op, as if it were a long loop."""
+    """Cut each flush at any repeated op, as in a long loop, and run some regions as single ops."""
     patch(flush, "MIN_CALLS", 0)
     for name in ("MAX_CALLS", "MIN_LOOP", "MAX_ROUND"):
         patch(regions, name, 0)
     patch(regions, "token", lambda value: getattr(value.call, "op", None))
+    patch(regions.FlushSite, "unproven", lambda _, regions: set(regions[1::3]))
 
 
 class Setup(NamedTuple):

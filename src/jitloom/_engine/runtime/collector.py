@@ -2,8 +2,8 @@
 
 Whatever outlives two young collections counts toward a full one, which walks the whole heap. Left
 alone, those take a quarter of a long step. Thresholds change only for the length of a call: a
-model's, a backward pass, or planning. Between calls, a full collection is put off for as long as
-memory does not grow.
+model's, a backward pass, or planning. Between calls, a full collection is put off if the last one
+found nothing, for as long as memory does not grow.
 """
 
 from __future__ import annotations
@@ -37,8 +37,10 @@ class Collector:
         self.is_deferred = self.is_planning = False
         self._usual = gc.get_threshold()
         self._count = self._postponed = 0
-        self._full, self._limit = -1, 0.0
-        """The number of the last full collection, and the memory that calls for the next."""
+        self._full: dict[str, int] = {}
+        """The statistics of full collections, as last seen."""
+        self._limit = 0.0
+        """The memory that calls for the next one."""
 
     def defer(self) -> None:
         """While a graph is recorded. A nested caller that finds it `is_deferred` does nothing."""
@@ -77,8 +79,10 @@ class Collector:
             return False
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
         memory = peak + ALLOCATION_METER.bytes_acquired
-        if (full := gc.get_stats()[-1]["collections"]) != self._full:
-            self._full, self._limit, self._postponed = full, memory * GROWTH, 0
+        if (full := gc.get_stats()[-1]) != self._full:
+            found_cycles = self._full and self._full["collected"] < full["collected"]
+            self._full, self._postponed = full, 0
+            self._limit = 0 if found_cycles else memory * GROWTH
         if memory > self._limit or self._postponed >= MAX_POSTPONED:
             return False
         if gc.get_freeze_count() > FROZEN_BY_PYTHON:

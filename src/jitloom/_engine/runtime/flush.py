@@ -30,10 +30,10 @@ from jitloom._engine.runtime.collectives import (
 )
 from jitloom._engine.runtime.executable import BoundPlan
 from jitloom._engine.runtime.pending import PendingGraph, gather
-from jitloom._engine.runtime.regions import MIN_CALLS, Tiering, clear_sites, partition, token
+from jitloom._engine.runtime.regions import MIN_CALLS, FlushSite, Tiering, clear_sites, token
 from jitloom._engine.runtime.state import take_initial_values
 from jitloom._engine.runtime.steps import Step, plan_steps, still_reached, whole_subgraph
-from jitloom._engine.runtime.subgraphs import SMALL, Subgraph, call_of, clear_subgraphs
+from jitloom._engine.runtime.subgraphs import SMALL, Subgraph, call_of, clear_subgraphs, side_vector
 from jitloom._engine.runtime.value import (
     TUPLE,
     Value,
@@ -43,6 +43,8 @@ from jitloom._engine.runtime.value import (
     reachable,
     worth_storing,
 )
+
+EARLIER_SIZES = 3
 
 _STATUS, _ORDER = attrgetter("status"), attrgetter("order")
 _REFS_IN_TWO_LISTS = max(map(getrefcount, [object()])) + 1
@@ -130,7 +132,7 @@ def _run_whole(
     if (entry := topology.wholes.get(key)) is None:
         entry = topology.wholes.put(key, topology.whole(pending, device, wanted, shared))
     subgraph, outputs, dropped = entry
-    _launch(subgraph.bound(pending), calls, pending.leaves, outputs, due)
+    _launch(subgraph.bound(pending, topology.earlier_sizes), calls, pending.leaves, outputs, due)
     for n, status in dropped:
         calls[n].status = status
 
@@ -144,12 +146,14 @@ def _run_regions(
     same reason the undo log keeps its old values throughout.
     """
     assert topology.tiering is not None
-    values, recomputed = pending.calls, topology.tiering.site.recomputed
+    values, site = pending.calls, topology.tiering.site
     device, last, begun = values[-1].device, values[-1], _STATE.flushes_begun
     wanted, shared = _external_uses(pending, topology, roots)
-    key = device, SETTINGS.plan_key, wanted, shared, len(recomputed), *map(call_of, values)
+    key = device, SETTINGS.plan_key, wanted, shared, len(site.recomputed), *map(call_of, values)
     if (entry := topology.sequences.get(key)) is None:
-        entry = _sequence(pending, device, wanted, shared, recomputed)
+        entry = _sequence(pending, device, wanted, shared, site)
+        if topology.sequences and len(topology.earlier_sizes) < EARLIER_SIZES:
+            topology.earlier_sizes.append(side_vector(pending))
         topology.sequences.put(key, entry)
     steps, dropped = entry
     values += reversed(pending.leaves)
@@ -293,6 +297,8 @@ class _Topology:
         self.recomputed: set[int] = set()
         """The calls that a later flush had to compute again, and so are now stored."""
         self.tiering = Tiering(pending) if is_run and len(calls) >= MIN_CALLS else None
+        self.earlier_sizes: list[list[int]] = []
+        """Of runs as regions, so that the first whole plan has symbols for the sizes that vary."""
         self.wholes: BoundedCache[Any, _Whole] = BoundedCache(16)
         self.sequences: BoundedCache[Any, tuple[list[Step], Dropped]] = BoundedCache(4)
 
@@ -315,15 +321,15 @@ def _sequence(
     device: Device,
     wanted: Sequence[int],
     shared: Sequence[int],
-    recomputed: set[Hashable],
+    site: FlushSite,
 ) -> tuple[list[Step], Dropped]:
     calls, values = pending.calls, pending.calls + pending.leaves[::-1]
     external = [values[n] for n in shared]
     stored = {values[n] for n in wanted}
-    if recomputed:
+    if recomputed := site.recomputed:
         stored.update(x for x in _stand_ins(external) if token(x) in recomputed)
     plans = COUNTERS.plans
-    steps, left = plan_steps(pending, partition(calls, stored), stored, external, device)
+    steps, left = plan_steps(pending, stored, external, device, site)
     if COUNTERS.plans > plans + 1:
         device.compile(dict.fromkeys(step.bound.plan for step in steps))
     return steps, [(n, (recomputed, token(calls[n]))) for n in _left(calls, left)]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from itertools import count, groupby, pairwise
+from itertools import accumulate, count, groupby, pairwise
 from typing import Any, TypeAlias
 
 from jitloom._engine.bounded import BoundedCache
@@ -39,25 +39,32 @@ def token(value: Value) -> Hashable:
     return call.structure, value.site and value.site[1]
 
 
-def partition(calls: Sequence[Value], stored: Collection[Value]) -> list[list[Value]]:
+class Partition:
     """Regions in execution order. Each reads only leaves and what earlier ones compute."""
-    anchors, items, sunk = _classify(calls, stored)
-    numbers: dict[Hashable, int] = {}
-    tokens = tuple([numbers.setdefault(token(each), len(numbers)) for each in anchors])
-    position = dict(zip(calls, count()))
-    regions, start = [], 0
-    for piece in _pieces(tokens):
-        members = anchors[start : (start := start + len(piece))]
-        members += [item for each in members if each in items for item in items[each]]
-        included = set()
+
+    def __init__(self, calls: Sequence[Value], stored: Collection[Value]) -> None:
+        anchors, self._items, self._sunk = _classify(calls, stored)
+        numbers: dict[Hashable, int] = {}
+        tokens = tuple([numbers.setdefault(token(each), len(numbers)) for each in anchors])
+        self._position = dict(zip(calls, count())).__getitem__
+        ends = accumulate(map(len, _pieces(tokens)), initial=0)
+        self._anchors = [anchors[start:end] for start, end in pairwise(ends)]
+        self.regions = list(map(self._members, self._anchors))
+
+    def single_ops(self, region: int) -> list[list[Value]]:
+        """The smallest regions that do the work of one."""
+        return [self._members([anchor]) for anchor in self._anchors[region]]
+
+    def _members(self, anchors: list[Value]) -> list[Value]:
+        items, sunk, included = self._items, self._sunk, set()
+        members = anchors + [item for each in anchors if each in items for item in items[each]]
         for value in members:
             for arg in value.args:
                 if arg in sunk and arg not in included:
                     included.add(arg)
                     members.append(arg)
-        members.sort(key=position.__getitem__)
-        regions.append(members)
-    return regions
+        members.sort(key=self._position)
+        return members
 
 
 def _classify(
@@ -156,6 +163,9 @@ CALLS_PER_ARRAY = 24
 """With fewer for each array that the program holds, repeats are taken for a model's layers."""
 LOOP_GAIN, LAYERS_GAIN = 2, 16
 """How many times less planning a new graph's regions must take, for it to start on them."""
+FREE_REGIONS, REGION_RUNS = 40, 256
+"""A site that keeps showing new regions, as a recursion over trees does, runs each further one as
+single ops until that has cost about as much as compiling it."""
 
 
 class FlushSite:
@@ -168,6 +178,20 @@ class FlushSite:
         self.streak = 0
         self.recomputed: set[Hashable] = set()
         """The tokens of the values that a later flush had to compute again."""
+        self._planned: set[Hashable] = set()
+        self._runs: BoundedCache[Hashable, int] = BoundedCache(4096)
+
+    def unproven(self, regions: Sequence[Hashable]) -> set[Hashable]:
+        """Counts a run of each, and gives those that have not earned a plan."""
+        planned, found = self._planned, set()
+        if planned.issuperset(regions):
+            return found
+        is_free = len(planned) < FREE_REGIONS
+        for region, runs in Counter(regions).items():
+            if region not in planned:
+                total = self._runs.put(region, (self._runs.get(region) or 0) + runs)
+                (planned if is_free or total >= REGION_RUNS else found).add(region)
+        return found
 
 
 _SITES: BoundedCache[Site | None, FlushSite] = BoundedCache(1024)
@@ -205,5 +229,5 @@ class Tiering:
 
 
 def _planning_gain(calls: Sequence[Value]) -> float:
-    distinct = {tuple(map(token, region)) for region in partition(calls, ())}
+    distinct = {tuple(map(token, region)) for region in Partition(calls, ()).regions}
     return len(calls) / sum(map(len, distinct))

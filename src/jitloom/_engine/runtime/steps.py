@@ -11,7 +11,8 @@ from jitloom._engine.backends.base import Device
 from jitloom._engine.ir.graph import Order
 from jitloom._engine.runtime.executable import BoundPlan
 from jitloom._engine.runtime.pending import PendingGraph, wire
-from jitloom._engine.runtime.subgraphs import Signature, Subgraph, subgraph_for
+from jitloom._engine.runtime.regions import FlushSite, Partition
+from jitloom._engine.runtime.subgraphs import Signature, Subgraph, side_vector, subgraph_for
 from jitloom._engine.runtime.value import Value
 
 MAX_SHAPES = 4
@@ -22,8 +23,8 @@ _TYPE = attrgetter("type")
 
 class Step(NamedTuple):
     bound: BoundPlan
-    calls: list[int]
-    inputs: list[int]
+    calls: tuple[int, ...]
+    inputs: tuple[int, ...]
     """These two are slots of the whole graph."""
     outputs: Sequence[int]
     """Positions in `calls`."""
@@ -53,13 +54,53 @@ def whole_subgraph(
 
 def plan_steps(
     whole: PendingGraph,
-    regions: list[list[Value]],
     wanted: Collection[Value],
-    external: Iterable[Value],
+    external: Collection[Value],
     device: Device,
+    site: FlushSite,
 ) -> tuple[list[Step], set[Value]]:
     """A step for each region, and the values that stay reachable without being stored."""
-    graphs = list(map(wire, regions))
+    partition = Partition(whole.calls, wanted)
+    graphs = list(map(wire, partition.regions))
+    signatures, stored, live = _signatures(whole, graphs, wanted, external)
+    if unproven := site.unproven(signatures):
+        graphs = [
+            part
+            for n, graph in enumerate(graphs)
+            for part in (
+                map(wire, partition.single_ops(n)) if signatures[n] in unproven else (graph,)
+            )
+        ]
+        signatures, stored, live = _signatures(whole, graphs, wanted, external)
+
+    slots = dict(zip(whole.calls, count())) | dict(zip(whole.leaves, count(-1, -1)))
+    orders: dict[Value, Order] = {leaf: leaf.order for leaf in whole.leaves}
+    steps = []
+    for graph, (signature, alike) in zip(graphs, _variants(graphs, signatures), strict=True):
+        calls, leaves, _ = graph
+        subgraph = subgraph_for(graph, signature, (*map(orders.__getitem__, leaves),), device)
+        bound = subgraph.bound(graph, map(side_vector, alike))
+        orders.update(
+            zip(map(calls.__getitem__, signature.outputs), bound.plan.orders, strict=True)
+        )
+        own, inputs = (*map(slots.__getitem__, calls),), (*map(slots.__getitem__, leaves),)
+        collectives = sum([each.call.start is not None for each in calls])  # type: ignore[union-attr]
+        steps.append(Step(bound, own, inputs, signature.outputs, [], collectives))
+
+    last_step = {n: step for step in steps for n in step.inputs + step.calls}
+    for n, value in enumerate(whole.calls):
+        if value not in live and not value.call.checks:  # type: ignore[union-attr]
+            last_step[n].released.append(n)
+    return steps, live - stored
+
+
+def _signatures(
+    whole: PendingGraph,
+    graphs: list[PendingGraph],
+    wanted: Collection[Value],
+    external: Collection[Value],
+) -> tuple[list[Signature], set[Value], set[Value]]:
+    """Also the values that the regions store, and those that are still reached afterwards."""
     last_reader = {leaf: graph for graph in graphs for leaf in graph.leaves}
     stored = {*wanted, *last_reader}
     live = still_reached(whole.calls, external, stored)
@@ -70,26 +111,7 @@ def plan_steps(
             last_reader[x] is graph and x not in live and not x.type.weak for x in graph.leaves
         ]
         signatures.append(Signature(graph.wiring, (*outputs,), (*compress(count(), dying),)))
-
-    slots = dict(zip(whole.calls, count())) | dict(zip(whole.leaves, count(-1, -1)))
-    orders: dict[Value, Order] = {leaf: leaf.order for leaf in whole.leaves}
-    steps = []
-    for graph, (signature, alike) in zip(graphs, _variants(graphs, signatures), strict=True):
-        calls, leaves, _ = graph
-        subgraph = subgraph_for(graph, signature, (*map(orders.__getitem__, leaves),), device)
-        bound = subgraph.bound(graph, alike)
-        orders.update(
-            zip(map(calls.__getitem__, signature.outputs), bound.plan.orders, strict=True)
-        )
-        own, inputs = [*map(slots.__getitem__, calls)], [*map(slots.__getitem__, leaves)]
-        collectives = sum([each.call.start is not None for each in calls])  # type: ignore[union-attr]
-        steps.append(Step(bound, own, inputs, signature.outputs, [], collectives))
-
-    last_step = {n: step for step in steps for n in step.inputs + step.calls}
-    for n, value in enumerate(whole.calls):
-        if value not in live and not value.call.checks:  # type: ignore[union-attr]
-            last_step[n].released.append(n)
-    return steps, live - stored
+    return signatures, stored, live
 
 
 def _variants(

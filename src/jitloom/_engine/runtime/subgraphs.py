@@ -7,7 +7,7 @@ plan by one lookup. New sizes cost a test of the guards, and a binding.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from itertools import count
+from itertools import chain, count
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ SMALL = 128
 """In calls. What is kept for larger graphs takes more memory, so fewer of them are kept."""
 POSITION_BIAS = 2
 """Added to the positions of a subscript, since sizes of 0 and 1 would each get a plan."""
+FAR_POSITION = 4
+"""A smaller one may be a fixed coordinate or channel."""
 
 call_of = attrgetter("call")
 
@@ -46,30 +48,35 @@ class Subgraph:
     ) -> None:
         self._signature, self._orders = signature, orders
         self._inputs = [erase_shape(leaf.type) for leaf in example.leaves]
-        self._positions = list(_positions(example))
+        self._positions = dict(_positions(example))
         self._executable = Executable(self._call_graph, device, SizeCache(capacity=16))
         self._bound = _BOUND[len(example.calls) > SMALL]
 
-    def plan(self, graph: PendingGraph, others: Iterable[PendingGraph] = ()) -> BoundPlan:
-        """For the sizes of `graph`. The sizes in which `others` differ are symbols at once."""
-        upcoming = lambda: map(self._sizes, others)  # noqa: E731
-        donated = self._signature.donated
-        return self._executable.plan(self._sizes(graph), self._orders, donated, upcoming)
+    def plan(self, graph: PendingGraph, others: Iterable[list[int]] = ()) -> BoundPlan:
+        """For the sizes of `graph`. Those in which `others` differ are symbols at once."""
+        sizes, donated = self._biased(side_vector(graph)), self._signature.donated
+        upcoming = lambda: chain(map(self._biased, others), self._moved(sizes))  # noqa: E731
+        return self._executable.plan(sizes, self._orders, donated, upcoming)
 
-    def bound(self, graph: PendingGraph, others: Iterable[PendingGraph] = ()) -> BoundPlan:
+    def bound(self, graph: PendingGraph, others: Iterable[list[int]] = ()) -> BoundPlan:
         """`plan`, remembered. It has yet to be loaded."""
         key = self, *map(call_of, graph.calls)
         return self._bound.get(key) or self._bound.put(key, self.plan(graph, others))
 
-    def _sizes(self, graph: PendingGraph) -> list[int]:
-        sizes: list[int] = []
-        for leaf in graph.leaves:
-            sizes += leaf.type.shape
-        for value in graph.calls:
-            sizes += value.call.sizes  # type: ignore[union-attr]
+    def _biased(self, vector: list[int]) -> list[int]:
+        sizes = vector.copy()
         for slot in self._positions:
             sizes[slot] += POSITION_BIAS
         return sizes
+
+    def _moved(self, sizes: list[int]) -> Iterator[list[int]]:
+        """A region that picks far along an axis will come again with other positions."""
+        if self._signature.variant is not None:
+            moved = sizes.copy()
+            for slot, is_pick in self._positions.items():
+                if is_pick and moved[slot] >= FAR_POSITION + POSITION_BIAS:
+                    moved[slot] = max(moved) + 1
+            yield moved
 
     def _call_graph(self, vector: list[int]) -> CallGraph:
         vector = vector.copy()
@@ -93,13 +100,24 @@ class Subgraph:
         return CallGraph(inputs, nodes, [uses[slot] for slot in self._signature.outputs])
 
 
-def _positions(graph: PendingGraph) -> Iterator[Any]:
-    """Where its side vector has the positions and the starts of subscripts."""
+def side_vector(graph: PendingGraph) -> list[int]:
+    sizes: list[int] = []
+    for leaf in graph.leaves:
+        sizes += leaf.type.shape
+    for value in graph.calls:
+        sizes += value.call.sizes  # type: ignore[union-attr]
+    return sizes
+
+
+def _positions(graph: PendingGraph) -> Iterator[tuple[Any, bool]]:
+    """Where its side vector has the positions (True) and the starts (False) of subscripts."""
     offset = sum(len(leaf.type.shape) for leaf in graph.leaves)
     for call in map(call_of, graph.calls):
         if call.sizes and "key" in call.op.sizes:
             key = dict(call.op.with_sizes(call.structure.attributes, count(offset)))["key"]
-            yield from (x[0] if type(x) is tuple else x for x in key if isinstance(x, int | tuple))
+            for entry in key:
+                if isinstance(entry, int | tuple):
+                    yield (entry[0], False) if type(entry) is tuple else (entry, True)
         offset += len(call.sizes)
 
 
