@@ -41,8 +41,13 @@ results = [
     x.t() + new(21, 37), x[:, ::2] + x[:, 10:], x.uint8()[:, ::3].float64()[::-1, ::-1].erf(),
     x.tan().asin().sinh().atanh() % x, x.float64().sin().expm1().log1p(),
 ]
-with contextlib.suppress(StopIteration):
-    jt.sync(results)
+for compute in (
+    lambda: jt.sync([*results, jt.fft.rfft(x).real]),
+    lambda: jt.linalg.inv(new(20, 3, 3)),
+    lambda: jt.linalg.qr(x),
+):
+    with contextlib.suppress(StopIteration):
+        compute()
 print(json.dumps([building._unit(each) for each in building._batches(set(sources), 1)]))
 """
 
@@ -73,9 +78,8 @@ def test_every_kind_of_kernel_compiles(instructions, compiler, tmp_path):
     if not compiler:
         pytest.skip("that compiler is not installed")
     text = "".join(units(instructions))
-    assert all(
-        f"    {name}(args" in text for name in ("gemm", "winograd_conv", "winograd_weight_grad")
-    )
+    for name in ("gemm", "winograd_conv", "winograd_weight_grad", "fft", "small_matrices", "qr"):
+        assert f"    {name}(args" in text
     chosen, source = getattr(host, instructions), tmp_path / "kernels.c"
     # Unless it is an error, a builtin that the target lacks becomes a call of nothing.
     flags = [*(flag for flag in FLAGS if flag != "-w"), "-Werror=implicit-function-declaration"]
