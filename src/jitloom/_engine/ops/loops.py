@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.autodiff import detach
@@ -14,7 +14,7 @@ from jitloom._engine.ir.composite import Attributes, Composite, composite
 from jitloom._engine.ir.dtypes import BOOL, UINT64, DType
 from jitloom._engine.ir.elementwise import constant
 from jitloom._engine.ir.loop import loop
-from jitloom._engine.ir.node import Node, Shape
+from jitloom._engine.ir.node import ArrayType, Node, Shape
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, index
 from jitloom._engine.ops.random import advanced
 from jitloom._engine.runtime.executable import CallGraph, CallNode, Use, Zeros
@@ -25,6 +25,10 @@ class Unread(NamedTuple):
 
     type: ErasedType
 
+    def at(self, sizes: Iterator[int]) -> Zeros:
+        """A declared gradient may still name it."""
+        return Zeros(cast("ArrayType", restore_shape(self.type, sizes)))
+
 
 class RoundCall(NamedTuple):
     op: Composite[..., Any]
@@ -34,9 +38,7 @@ class RoundCall(NamedTuple):
 
     def at(self, sizes: Iterator[int]) -> CallNode:
         attributes = self.op.with_sizes(self.attributes, sizes)
-        operands = [
-            Zeros(restore_shape(x.type, sizes)) if type(x) is Unread else x for x in self.operands
-        ]
+        operands = [x.at(sizes) if type(x) is Unread else x for x in self.operands]
         return CallNode(self.op, attributes, operands)  # type: ignore[arg-type]
 
 

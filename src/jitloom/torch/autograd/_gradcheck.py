@@ -67,7 +67,7 @@ def gradcheck(
 
     `fast_mode` allows a check along random directions, which the whole Jacobian's implies.
     """
-    modes = [
+    modes: list[tuple[bool, str, Function]] = [
         (check_backward_ad, "reverse mode", jacobian),
         (check_forward_ad, "forward mode", _by_columns),
         (check_batched_grad, "batched reverse mode", _by_batched_rows),

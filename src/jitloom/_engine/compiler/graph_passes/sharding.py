@@ -20,7 +20,7 @@ from jitloom._engine.ir.sizes import as_size
 
 
 class Shards(NamedTuple):
-    count: int
+    shards: int
     graph: Graph
     """For one shard."""
     cut: set[Node]
@@ -104,7 +104,7 @@ def _axes_of_args(node: Node, axis: int | None) -> list[int | None]:
         case ReindexReduce(map=map, onto=onto) if len(node.args) == 1 + onto:
             sources = [n for n, each in enumerate(map.axes) if each == map.index[axis]]
             if sources and _position_in_target(map, sources[0]) == axis:
-                return [sources[0], axis][: len(node.args)]
+                return [sources[0], axis] if onto else [sources[0]]
     raise _MixingError
 
 
