@@ -212,9 +212,9 @@ def test_aged_cycles_that_hold_memory_are_still_collected():
     code = """
 class Cycle:
     def __init__(self):
-        self.itself, self.array = self, np.ones(1 << 21)
+        self.itself, self.array = self, np.ones(1 << 23)
 alive = weakref.WeakSet()
-for _ in range(14):
+for _ in range(12):
     alive.add(cycle := Cycle())
     step()
 print(len(alive))

@@ -21,8 +21,8 @@ from jitloom._engine.purity import intrinsic, opaque
 
 PLANNING_THRESHOLD, RECORDING_THRESHOLD = 10_007, 200_003
 """In objects. Nobody else would choose these numbers, so they show whose setting is in force."""
-GROWTH, MAX_POSTPONED = 1.06, 200
-"""Cycles may hold memory, which shows as growth, or files, which do not."""
+GROWTH, MAX_POSTPONED = 96 << 20, 200
+"""Cycles may hold memory, which shows as growth in bytes, or files, which do not."""
 FROZEN_BY_PYTHON = 1000
 """It freezes some hundreds of its own objects. A program's `gc.freeze` takes far more."""
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -39,7 +39,7 @@ class Collector:
         self._count = self._postponed = 0
         self._full: dict[str, int] = {}
         """The statistics of full collections, as last seen."""
-        self._limit = 0.0
+        self._limit = 0
         """The memory that calls for the next one."""
 
     def defer(self) -> None:
@@ -82,7 +82,7 @@ class Collector:
         if (full := gc.get_stats()[-1]) != self._full:
             found_cycles = self._full and self._full["collected"] < full["collected"]
             self._full, self._postponed = full, 0
-            self._limit = 0 if found_cycles else memory * GROWTH
+            self._limit = 0 if found_cycles else memory + GROWTH
         if memory > self._limit or self._postponed >= MAX_POSTPONED:
             return False
         if gc.get_freeze_count() > FROZEN_BY_PYTHON:
