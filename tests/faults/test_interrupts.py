@@ -66,9 +66,25 @@ print(interrupted(endless.sync, flushing(), 0.1))"""
     assert run(code) == "True"
 
 
+def test_a_loop_that_is_interrupted_between_its_regions_loses_nothing():
+    code = f"""{PRESSING}
+def pending():
+    y = jt.array(np.linspace(0, 1, 1 << 21)).stop_grad().float64().sync()
+    for _ in range(600):
+        y = y + y.sin() / 1000
+    return y
+
+expected, y = pending().numpy(), pending()
+print(interrupted(y.sync, flushing()), np.allclose(y.numpy(), expected, rtol=1e-12, atol=0))"""
+    assert run(code) == "True True"
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_flush_that_is_overwriting_its_input_ends_in_the_background(threads):
     code = f"""{PRESSING}
+from jitloom._engine.runtime import regions
+regions.QUICK_CALLS = regions.MAX_CALLS  # one plan for the whole loop
+
 def pending():
     y = jt.array(np.linspace(0, 1, 1 << 21)).stop_grad().float64().sync()
     for _ in range(600):

@@ -258,7 +258,8 @@ class DynamicCall(Call):
         self.uses = [each is not None for each in operands]
         self.uses_all = len(self.used) == len(operands)
         self.forwarded = None if any(self.outputs) else (None,) * len(self.outputs)
-        self.kind, self.is_linear = "other", False
+        self.partly_forwarded = self.moves = None
+        self.kind, self.is_linear, self.is_scatter = "other", False, False
         self.has_floats, self.has_indices = operand_kinds(map(erase_shape, operands))
         self.start, self.checks = start_in(body), host_checks(body.nodes)
 
