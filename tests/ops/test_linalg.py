@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -106,6 +109,19 @@ def test_one_singular_matrix_of_many(rng):
     a = jitloom.torch.tensor(a * (1 - np.eye(3)))
     with pytest.raises(np.linalg.LinAlgError, match="Singular"):
         jitloom.torch.linalg.solve_triangular(a, a, upper=True)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_operands_are_freed_without_the_cycle_collector(requires_grad):
+    a = jitloom.torch.eye(3, requires_grad=requires_grad) * 2
+    value = weakref.ref(a._stored)
+    gc.disable()
+    try:
+        jitloom.torch.linalg.inv(a).tolist()
+        del a
+        assert value() is None
+    finally:
+        gc.enable()
 
 
 def test_what_fails_in_32_bits_is_tried_in_64():

@@ -249,6 +249,7 @@ def counted(library, keys, weights):
         *(keys.bincount(), keys.bincount(weights, 50), keys[:0].bincount(minlength=2)),
         *(keys.byte()[:9].bincount(), weights.histc(7, -2, 5), keys[:40].view(4, 10).mode(1)[0]),
         library.repeat_interleave(keys[:40] % 3),
+        (keys[1:].view(7, 100, 100) < 3).nonzero(),
         *keys.unique(return_inverse=True, return_counts=True),
     )
 

@@ -11,6 +11,7 @@ from jitloom._engine.ir.elementwise import COS, full_like, where
 from jitloom._engine.ir.node import Node, Shape
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, index
 from jitloom._engine.ops.checks import check_shape
+from jitloom._engine.ops.indexing import index_dtype
 
 
 @composite(sizes=("shape",))
@@ -37,6 +38,13 @@ def iota(*, shape: Shape, axis: int, dtype: DType) -> Node:
         raise AxisError(f"index got axis {axis}, but the shape is {list(shape)}.")
     space = axes_over(*shape)
     return index(space, space[axis], dtype)
+
+
+@composite(sizes=("shape",))
+def eye(*, shape: Shape, dtype: DType) -> Node:
+    check_shape("eye", shape)
+    row, column = space = axes_over(*shape)
+    return index(space, row - column, index_dtype(max(shape))).eq(0).cast(dtype)
 
 
 @composite(sizes=("count",))

@@ -12,7 +12,7 @@ from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import BOOL, INT64, DType
 from jitloom._engine.ir.elementwise import MINIMUM, constant, full_like, where
 from jitloom._engine.ir.expr import Lookup
-from jitloom._engine.ir.node import Node, stored
+from jitloom._engine.ir.node import Node, Shape, stored
 from jitloom._engine.ir.reindex import (
     axes_over,
     broadcast_to,
@@ -120,9 +120,15 @@ def nonzero(x: Node, *, count: int, dtype: DType) -> tuple[Node, ...]:
     slots = where(chosen, prefix_reduce("add", chosen.cast(counter)), 0) - 1
     (i,) = space = axes_over(x.size)
     flat = reindex_reduce("set", index(space, i, counter), [count], [Lookup(0, i)], lookups=[slots])
-    found = []
-    for axis, extent in enumerate(x.shape):
-        coordinate = flat // math.prod(x.shape[axis + 1 :]) if axis < x.ndim - 1 else flat
+    return coordinates_of(flat, shape=x.shape, dtype=dtype)
+
+
+@composite(sizes=("shape",))
+def coordinates_of(flat: Node, *, shape: Shape, dtype: DType) -> tuple[Node, ...]:
+    """Of positions that count row-major through `shape`."""
+    flat, found = flat.cast(index_dtype(math.prod(shape))), []
+    for axis, extent in enumerate(shape):
+        coordinate = flat // math.prod(shape[axis + 1 :]) if axis < len(shape) - 1 else flat
         found.append((coordinate % extent if axis else coordinate).cast(dtype))
     return tuple(found)
 

@@ -63,7 +63,7 @@ def take_on_host(
 def masked_on_host(kind: type[TensorT], x: TensorT, mask: TensorT) -> TensorT | None:
     """`x[mask]`, with one position for all the axes of the mask, which this computes.
 
-    Gives None where `nonzero_on_host` does, and for a mask that does not fit.
+    Gives None in a capture or on a GPU, and for a mask that does not fit.
     """
     if CAPTURES or PLACEMENT.device.pool is not HOST_POOL:
         return None
@@ -85,11 +85,15 @@ def masked_on_host(kind: type[TensorT], x: TensorT, mask: TensorT) -> TensorT | 
 def nonzero_on_host(kind: type[TensorT], x: TensorT) -> NDArray[np.int64] | None:
     """Compute `x`, and give the coordinates of its elements that are not zero: a row per axis.
 
-    Gives None in a capture or on a GPU, where kernels count them and then find them.
+    Gives None in a capture or on a GPU, where kernels count them and then find them. So it does for
+    a large `x` of several axes, which is better flattened, so that a kernel divides the positions.
     """
+    type = x._storage.stored.type
     if CAPTURES or PLACEMENT.device.pool is not HOST_POOL:
         return None
-    if x._storage.stored.type.dtype is not BOOL:
+    if len(type.shape) > 1 and type.size > 4 * LARGEST_RESULT:
+        return None
+    if type.dtype is not BOOL:
         x = apply(kind, elementwise.cast, (x,), (("dtype", BOOL),))
     coordinates: NDArray[np.int64] = x._read(_coordinates)
     return coordinates

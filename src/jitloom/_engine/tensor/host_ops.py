@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial, reduce
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,18 +66,36 @@ def run_host_op(
             x if x.type.shape else apply(kind, identity, [kind._of(x, STOPPED)])._stored
             for x in values
         ]
+    is_tracked = (CONTEXT.grad_enabled or CONTEXT.duals) and not all(n.stopped for _, n in inputs)
+    if not is_tracked and inputs[0][0].type.dtype.is_float:
+        return _grouped([kind._of(value, STOPPED) for value in values], made)
+    call = _HostCall(kind, op, inputs, given, values, made, settings)
+    return call.attached([tensor_for(kind, each) for each in inputs])
 
-    def attached(own: list[TensorT]) -> list[Any]:
-        """Made anew for each backward pass, since kept tensors would be a reference cycle."""
-        plain = [kind._of(value, STOPPED) for value in values]
-        return _grouped(with_backward(op.name, kind, own, plain, backward), made)
 
-    def backward(seeds: list[TensorT | None]) -> list[TensorT | None]:
+class _HostCall(NamedTuple):
+    """What the gradient of a host op needs. It is in no reference cycle, so it is freed at once."""
+
+    kind: Any
+    op: HostOp
+    inputs: list[Any]
+    given: list[bool]
+    values: list[Value]
+    made: list[bool]
+    settings: dict[str, Any]
+
+    def attached(self, own: list[Any]) -> list[Any]:
+        """The results as tensors, made anew for each backward pass."""
+        plain = [self.kind._of(value, STOPPED) for value in self.values]
+        results = with_backward(self.op.name, self.kind, own, plain, self.backward)
+        return _grouped(results, self.made)
+
+    def backward(self, seeds: list[Any]) -> list[Any]:
+        kind, op, inputs, given, values, made, settings = self
         if op.gradient_rule is None:
             raise GradientError(f"The gradient of {op.name} cannot be differentiated again.")
         own = [tensor_for(kind, each) for each in inputs]
-        known = [*_grouped(own, given), *attached(own)]
-        needed = known
+        needed = known = [*_grouped(own, given), *self.attached(own)]
         if op.solves_for_gradient:  # a complex gradient may lack a part
             type = values[0].type
             parts = [
@@ -89,11 +107,6 @@ def run_host_op(
         pairs = [x if isinstance(x, tuple) else (x, None) for x in (*_grouped(seeds, made), *known)]
         grads = apply(kind, op.gradient, _parts(pairs))
         return [g for n, count in enumerate(given) for g in grads[2 * n : 2 * n + 1 + count]]
-
-    is_tracked = (CONTEXT.grad_enabled or CONTEXT.duals) and not all(n.stopped for _, n in inputs)
-    if not is_tracked and inputs[0][0].type.dtype.is_float:
-        return _grouped([kind._of(value, STOPPED) for value in values], made)
-    return attached([tensor_for(kind, each) for each in inputs])
 
 
 def _mapped_results(

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 from collections.abc import Sequence
+from functools import lru_cache
 from sys import getrefcount
 from typing import Any, Protocol
 from weakref import ref
@@ -24,7 +25,7 @@ from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.capture import CAPTURES, refuse_capture
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ir.graph import Order, row_major
-from jitloom._engine.ir.node import ArrayType
+from jitloom._engine.ir.node import ArrayType, Shape
 from jitloom._engine.ops.shapes import contiguous
 from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.pending import record
@@ -253,15 +254,16 @@ def write_into(array: Array, value: Value, before: Value | None = None) -> None:
         np.copyto(array, new, where=before is None or _bits(new) != _bits(elements_of(before)))
 
 
-def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> Order | None:
+@lru_cache(maxsize=1024)
+def _memory_order(shape: Shape, strides: Shape) -> Order | None:
     """The order of the axes, if these strides leave no gap and no overlap."""
-    is_dense = is_compact(tuple(shape), tuple(strides))
+    is_dense = is_compact(shape, strides)
     return tuple([axis for axis in axis_order(strides) if shape[axis] != 1]) if is_dense else None
 
 
 def _value_over(array: Array, type: ArrayType) -> Value | None:
     """A value that has the array's own memory, if kernels can work there."""
-    order = _memory_order(array.shape, [step // array.itemsize for step in array.strides])
+    order = _memory_order(array.shape, tuple([n // array.itemsize for n in array.strides]))
     if order is None or not (array.flags.writeable and array.flags.aligned and array.size):
         return None
     owner, flat = owner_of(array), array.ravel("K")
@@ -311,7 +313,7 @@ def _exclusive_memory(storage: Storage, strides: Sequence[int]) -> Memory:
     type = storage.stored.type
     is_in_place = (
         is_on_host(storage.stored)
-        and storage.stored.order == _memory_order(type.shape, strides)
+        and storage.stored.order == _memory_order(type.shape, tuple(strides))
         and references([storage.stored]) == 1
         and (
             storage.stored.memory is storage.home
@@ -377,7 +379,7 @@ def lend(
 def address(storage: Storage, strides: Sequence[int]) -> int:
     """Where the elements now lie on the host, to be read or written until their next use."""
     with LOCK:
-        order = _memory_order(storage.stored.type.shape, strides)
+        order = _memory_order(storage.stored.type.shape, tuple(strides))
         if order is None or not adopt(storage):
             start = int(lend(storage, strides).ctypes.data)
         else:

@@ -80,6 +80,9 @@ def _coordinates(x: V, dtype: DTypeLike = "int32") -> tuple[V, ...]:
     target = index_dtype("where", dtype, max(x._stored.type.shape))
     if (found := nonzero_on_host(VarBase._Var, x)) is not None:
         return tuple([VarBase._Var._from_numpy(row, target) for row in found])
+    if len(shape := x._stored.type.shape) > 1:
+        flat = _coordinates(x.flatten(), "int64")
+        return record_all(sorting.coordinates_of, *flat, shape=shape, dtype=target)
     count = record(sorting.count_nonzero, x).item()
     return record_all(sorting.nonzero, x, count=count, dtype=target)
 

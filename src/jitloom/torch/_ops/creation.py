@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from jitloom._engine.backends.base import META
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.ir.dtypes import FLOAT64, INT64
+from jitloom._engine.ir.dtypes import FLOAT64
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import creation, shapes
 from jitloom._engine.ops.checks import check_shape
@@ -376,8 +376,9 @@ def logspace(
 @pure
 def eye(n: int, m: int | None = None, *, dtype: Any = None, **options: Any) -> Tensor:
     shape = spread_ints("eye", (n, n if m is None else m))
-    row, column = (record(creation.iota, shape=shape, axis=a, dtype=INT64) for a in (0, 1))
-    return with_options(row.eq(column).to(dtype or DEFAULT.dtype), **options)
+    target = as_dtype(dtype or DEFAULT.dtype)
+    ones = record(creation.eye, shape=shape, dtype=target._engine)
+    return with_options(ones.to(target) if target.is_complex else ones, **options)
 
 
 def _register_triangle_indices(name: str, keep: Callable[..., Any]) -> None:

@@ -134,6 +134,9 @@ def nonzero_indices(x: Tensor) -> tuple[Tensor, ...]:
     x = x if x.ndim else x[None]
     if (found := nonzero_on_host(Tensor, x)) is not None:
         return tuple([Tensor._from_numpy(found[axis], INT64) for axis in range(len(found))])
+    if x.ndim > 1:
+        flat = nonzero_indices(x.flatten())
+        return record_all(sorting.coordinates_of, *flat, shape=tuple(x.shape), dtype=INT64)
     count = record(sorting.count_nonzero, x).item()
     return record_all(sorting.nonzero, x, count=count, dtype=INT64)
 
