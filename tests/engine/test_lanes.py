@@ -84,6 +84,14 @@ def test_a_batch_of_tiny_products_is_one_nest(side, numbers):
         assert schedule.nest.vector.extent >= LANES
 
 
+def test_tiny_sides_that_vary_share_a_nest_that_large_ones_never_get(numbers):
+    for side in (5, 3, 4):
+        a = numbers(3001, side, side)
+        schedules(lambda a=a: [a @ a])
+    a = numbers(3001, 24, 24)
+    assert any(kernel.library_call for kernel in jt.explain(a @ a).kernels)
+
+
 def test_planes_are_interleaved_by_whole_vectors(numbers):
     planes, pixels = numbers(3, 75, 77), numbers(75, 77, 3)
     (schedule,) = schedules(lambda: [planes.permute(1, 2, 0) + pixels])

@@ -20,6 +20,7 @@ from jitloom._engine.ir.expr import Axis, axes_of, extents_of, hint, stride_alon
 from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ir.reindex import Reduce, reindex
+from jitloom._engine.ir.sizes import as_size
 
 SMALL_M, LARGE_M = 16, 1024
 MIN_EXTENT = 3
@@ -47,9 +48,14 @@ def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
 
 def _is_batch_of_tiny(contraction: Contraction) -> bool:
     """Whether each product would leave most of a GEMM's tile empty."""
-    sizes = (volume(axes) for axes in (contraction.m, contraction.n, contraction.k))
-    is_tiny = all(isinstance(size, int) and size <= MAX_TINY_EXTENT for size in sizes)
-    return is_tiny and math.prod(contraction.hints) >= MIN_NARROW_SIZE
+    sizes = [volume(axes) for axes in (contraction.m, contraction.n, contraction.k)]
+    if math.prod(contraction.hints) < MIN_NARROW_SIZE or max(map(hint, sizes)) > MAX_TINY_EXTENT:
+        return False
+    # Sides that vary leave guards, so that this plan never meets large ones.
+    limit = (
+        MAX_TINY_EXTENT if all(isinstance(size, int) for size in sizes) else MAX_TINY_EXTENT // 2
+    )
+    return all(as_size(size) <= limit for size in sizes)
 
 
 def _is_tiny(axes: Sequence[Axis]) -> bool:
