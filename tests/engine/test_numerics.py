@@ -214,13 +214,14 @@ def test_random_numbers_are_the_same_on_every_device(device):
     ("name", "most"),
     [
         *[("exp", 1), ("log", 1), ("log1p", 2), ("atan", 2), ("erf", 2), ("expm1", 3)],
-        *[("tanh", 3), ("sin", 3), ("cos", 3), ("asin", 3), ("acos", 3)],
+        *[("tanh", 3), ("sin", 3), ("cos", 3), ("asin", 3), ("acos", 3), ("cosh", 2)],
+        *[("sinh", 3), ("asinh", 3), ("acosh", 3), ("atanh", 3), ("tan", 4)],
     ],
 )
 def test_inline_functions_of_float64_are_accurate(name, most, rng):
     anything = rng.integers(0, 1 << 64, 200_000, dtype=np.uint64).view(np.float64)
     ordinary = [rng.uniform(-limit, limit, 200_000) for limit in (0.7, 3, 750)]
-    edges = [709.78, 709.79, -745.1, -745.2, 5e-324, 2.3e-308, 1.7e308, 19.1]
+    edges = [709.78, 709.79, 710.47, 710.48, -745.1, -745.2, 5e-324, 2.3e-308, 1.7e308, 19.1]
     near_zeros = np.arange(1, 100_000) * (np.pi / 2)
     x = np.concatenate([anything, *ordinary, near_zeros, edges, SPECIAL])
     ours = getattr(jitloom.torch, name)

@@ -269,9 +269,7 @@ INLINE f32 atanh_f32(f32 x) {
 /* Functions of float64: the common ones by the methods above, and the rest lane by lane. */
 
 #define BY_LIBM(name) LANEWISE1(name##_f64, f64, __builtin_##name)
-BY_LIBM(sqrt) BY_LIBM(tan)
-BY_LIBM(sinh) BY_LIBM(cosh) BY_LIBM(asinh) BY_LIBM(acosh) BY_LIBM(atanh)
-BY_LIBM(floor) BY_LIBM(ceil) BY_LIBM(trunc) BY_LIBM(rint)
+BY_LIBM(sqrt) BY_LIBM(floor) BY_LIBM(ceil) BY_LIBM(trunc) BY_LIBM(rint)
 LANEWISE2(pow_f64, f64, __builtin_pow)
 
 #define ROUNDER 0x1.8p52 /* adding it leaves a whole number in the last bits */
@@ -334,6 +332,34 @@ INLINE f64 log1p_f64(f64 x) {
     return with_sign_f64(log_f64(sum) + select_f64(COMPARE_HALVES(f64, lost, ==, lost), lost, splat_f64(0)), x);
 }
 
+/* exp(mag) / 2, which is finite a little further than exp(mag) is. */
+INLINE f64 half_exp(f64 mag) {
+    const exponential_t e = exponential(minimum_f64(splat_f64(711), mag));
+    return (1 + e.rest) * power_of_two(e.n - 3) * 4;
+}
+INLINE f64 cosh_f64(f64 x) { const f64 half = half_exp(abs_f64(x)); return half + 0.25 / half; }
+INLINE f64 sinh_f64(f64 x) {
+    const f64 mag = abs_f64(x), over = expm1_f64(mag);
+    return with_sign_f64(select_f64(BELOW(mag, splat_f64(20)), 0.5 * (over + over / (over + 1)), half_exp(mag)), x);
+}
+
+INLINE f64 asinh_core_f64(f64 mag, f64 excess) {
+    const b8 is_huge = BELOW(splat_f64(0x1p55), mag);
+    return log1p_f64(select_f64(is_huge, mag, excess)) + select_f64(is_huge, splat_f64(0.6931471805599453), splat_f64(0));
+}
+INLINE f64 asinh_f64(f64 x) {
+    const f64 mag = abs_f64(x), t = x * x;
+    return with_sign_f64(asinh_core_f64(mag, mag + t / (1 + sqrt_f64(1 + t))), x);
+}
+INLINE f64 acosh_f64(f64 x) {
+    const f64 over = select_f64(BELOW(x, splat_f64(1)), splat_f64(NOT_A_NUMBER), x - 1);
+    return asinh_core_f64(x, over + sqrt_f64(over * over + (over + over)));
+}
+INLINE f64 atanh_f64(f64 x) {
+    const f64 mag = abs_f64(x);
+    return with_sign_f64(0.5 * log1p_f64((mag + mag) / (1 - mag)), x);
+}
+
 static __attribute__((noinline, unused)) f64 libm_sin_f64(f64 near, f64 x, b8 needs_libm, int quadrant) {
     EACH_LANE(LANES) if (needs_libm[l]) near[l] = quadrant ? __builtin_cos(x[l]) : __builtin_sin(x[l]);
     return near;
@@ -355,6 +381,7 @@ INLINE f64 sin_shifted_f64(f64 x, int quadrant) {
 }
 INLINE f64 sin_f64(f64 x) { return sin_shifted_f64(x, 0); }
 INLINE f64 cos_f64(f64 x) { return sin_shifted_f64(x, 1); }
+INLINE f64 tan_f64(f64 x) { return sin_f64(x) / cos_f64(x); }
 
 /* As atan2_f32, but from the diagonal where that is nearer than an axis, and in eighths of a turn. */
 INLINE f64 atan2_f64(f64 y, f64 x) {
