@@ -1,10 +1,11 @@
 import numpy as np
 import torch
-from monai import data, inferers, losses, metrics, transforms
+from monai import data, inferers, losses, metrics, transforms, utils
 from monai.networks.nets import UNet
 
 
 def test_a_volume_from_its_transforms_to_its_metric(pytorch, rng):
+    utils.set_determinism(0)
     volumes = rng.normal(size=(2, 10, 9, 8)).astype(np.float32)
     keys = "image", "label"
     prepare = transforms.Compose(

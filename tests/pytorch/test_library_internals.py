@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import itertools
 
 import pytest
 from differential import agree
@@ -42,6 +43,21 @@ def test_collating_keeps_a_subclass_and_takes_a_programs_own_types(monkeypatch):
         sample = {"image": torch.ones(2).as_subclass(Image), "tags": {1}, "size": (1, 2.0)}
         batch = collate.default_collate([sample] * 3)
         return batch, type(batch["image"]) is Image
+
+    agree(snippet)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loaders_subclass_swaps_its_sampler_and_wraps_its_passes(workers):
+    def snippet(torch):
+        class Endless(torch.utils.data.DataLoader):
+            def _get_iterator(self):
+                return (-batch for batch in super()._get_iterator())
+
+        loader = Endless(range(5), 2, num_workers=workers)
+        loader._DataLoader__initialized = False
+        loader.batch_sampler = itertools.cycle(loader.batch_sampler)
+        return list(itertools.islice(loader, 5))
 
     agree(snippet)
 

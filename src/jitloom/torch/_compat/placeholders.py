@@ -39,6 +39,7 @@ PLACEHOLDERS = {
         "get_default_qconfig prepare prepare_qat quantize_dynamic"
     ),
     "autograd.profiler": "emit_itt emit_nvtx",
+    "backends": "flags_frozen?",
     "backends.mkl": "is_available?",
     "backends.mps": "is_macos13_or_newer? is_macos_or_newer?",
     "backends.nnpack": "is_available?",

@@ -85,7 +85,7 @@ class DataLoader(Generic[T_co]):
     A batch is copied to the GPU when it is first used, so `pin_memory` changes nothing.
     """
 
-    _is_made = False
+    __initialized = False  # subclasses reset it, by its mangled name, to swap the sampler
     _dataset_kind = property(lambda self: int(isinstance(self.dataset, IterableDataset)))
     _auto_collation = property(lambda self: self.batch_sampler is not None)
 
@@ -143,10 +143,10 @@ class DataLoader(Generic[T_co]):
         self.pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
         self.multiprocessing_context = multiprocessing_context
         self._pool: WorkerPool | None = None
-        self._passes, self._is_made = 0, True
+        self._passes, self.__initialized = 0, True
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_made and name in _FIXED:
+        if self.__initialized and name in _FIXED:
             raise ValueError(f"A DataLoader's {name} cannot be changed. Make another loader.")
         super().__setattr__(name, value)
 
@@ -160,6 +160,10 @@ class DataLoader(Generic[T_co]):
         return len(self._tasks())
 
     def __iter__(self) -> Iterator[Any]:
+        return self._get_iterator()
+
+    def _get_iterator(self) -> Iterator[Any]:
+        """Subclasses call this for a pass that outlasts an epoch, or override it to wrap each."""
         entropy = stream(1, self.generator)  # also without workers, so that later draws are alike
         is_parallel = self.num_workers and can_have_workers()
         batches = self._from_workers(entropy) if is_parallel else map(self._load, self._tasks())
@@ -270,6 +274,8 @@ class _SingleProcessDataLoaderIter(_BaseDataLoaderIter):
 
 
 class _MultiProcessingDataLoaderIter(_BaseDataLoaderIter):
-    def __del__(self) -> None:
+    def _shutdown_workers(self) -> None:
         """Libraries call this to end a pass. The workers end with the last reference to it."""
         self._batches = iter(())
+
+    __del__ = _shutdown_workers
