@@ -12,6 +12,7 @@ METHODS = {
     "LayerConductance": lambda net, x: attr.LayerConductance(net, net[1]).attribute(
         x, target=1, n_steps=5
     ),
+    "LRP": lambda net, x: attr.LRP(net[:3].append(nn.AdaptiveAvgPool2d(1))).attribute(x, (1, 0, 0)),
     "Occlusion": lambda net, x: attr.Occlusion(net).attribute(x, (1, 3, 3), (1, 3, 3), target=1),
 }
 

@@ -62,6 +62,18 @@ def test_a_loaders_subclass_swaps_its_sampler_and_wraps_its_passes(workers):
     agree(snippet)
 
 
+def test_the_hooks_of_a_tensor_share_one_gradient():
+    def snippet(torch):
+        x, seen = torch.ones(2, requires_grad=True), []
+        y = x * 2
+        for hook in seen.append, lambda grad: grad.mul_(3), seen.append, torch.neg, seen.append:
+            y.register_hook(hook)
+        y.square().sum().backward()
+        return seen, seen[0] is seen[1], x.grad
+
+    agree(snippet)
+
+
 def test_hooks_on_an_optimizers_state():
     def snippet(torch):
         optimizer, calls = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.5), []

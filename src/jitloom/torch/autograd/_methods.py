@@ -27,11 +27,15 @@ class _TensorHooks:
         self.retainer: Callable[[], Tensor | None] = lambda: None
 
     def __call__(self, grad: Tracked) -> Tracked:
+        given = None
         for hook in list(self.before.values()):
-            replacement = hook(given := tensor_for(Tensor, grad))
+            # Each gets the very tensor that the last one left, with the attributes set on it.
+            given = tensor_for(Tensor, grad) if given is None else given
+            replacement = hook(given)
             if replacement is not None and not isinstance(replacement, Tensor):
                 raise TypeError(f"A hook must return a Tensor or None, but gave {replacement!r}.")
-            wanted, grad = grad[0].type, (given if replacement is None else replacement)._tracked()
+            given = given if replacement is None else replacement
+            wanted, grad = grad[0].type, given._tracked()
             if grad[0].type is not wanted:
                 raise GradientError(f"A hook changed a gradient of {wanted} to {grad[0].type}.")
         x = self.retainer()
