@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from ultralytics import YOLO
 from ultralytics.cfg import get_cfg
 from ultralytics.utils.nms import TorchNMS
@@ -20,7 +21,9 @@ head:
 
 
 @pytest.fixture
-def detector(pytorch):
+def detector(pytorch, monkeypatch):
+    if pytorch.is_recording:  # torchvision's binary may not load
+        monkeypatch.setattr("torchvision.ops.nms", TorchNMS.nms)
     Path("small.yaml").write_text(LAYERS)
     detector = YOLO("small.yaml", task="detect")
     pytorch.copy_weights(detector.model)
@@ -40,9 +43,22 @@ def test_the_detection_loss_and_its_gradients(pytorch, rng, detector):
     pytorch.check([losses, model.model[0].conv.weight.grad], rtol=1e-3, atol=1e-3)
 
 
-def test_a_saved_detector_predicts(pytorch, rng, detector, monkeypatch):
-    if pytorch.is_recording:  # torchvision's binary may not load
-        monkeypatch.setattr("torchvision.ops.nms", TorchNMS.nms)
+def test_training_on_a_folder(pytorch, rng, detector, monkeypatch):
+    monkeypatch.setattr("ultralytics.data.utils.check_font", lambda name: None)  # it downloads one
+    for folder in "images", "labels":
+        Path(folder).mkdir()
+    Image.fromarray(rng.integers(0, 256, (64, 64, 3), np.uint8)).save("images/a.png")
+    Path("labels/a.txt").write_text("0 0.5 0.5 0.4 0.5\n1 0.3 0.6 0.3 0.3")
+    Path("data.yaml").write_text(f"path: {Path.cwd()}\ntrain: images\nval: images\nnames: [a, b]")
+    detector.save("start.pt")
+    detector = YOLO("start.pt")
+    settings = {"epochs": 2, "imgsz": 64, "nbs": 1, "warmup_epochs": 0, "optimizer": "SGD"}
+    detector.train(data="data.yaml", project=str(Path.cwd()), plots=False, **settings)
+    trained = detector.model.model[0].conv.weight  # stored in half precision
+    pytorch.check([detector.trainer.tloss, trained], rtol=2e-3, atol=1e-3)
+
+
+def test_a_saved_detector_predicts(pytorch, rng, detector):
     for module in detector.model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.running_var.fill_(0.1)  # so that the picture reaches the untrained head
