@@ -91,7 +91,7 @@ def nonzero_on_host(kind: type[TensorT], x: TensorT) -> NDArray[np.int64] | None
     type = x._storage.stored.type
     if CAPTURES or PLACEMENT.device.pool is not HOST_POOL:
         return None
-    if len(type.shape) > 1 and type.size > 4 * LARGEST_RESULT:
+    if len(type.shape) > 1 and math.prod(type.shape) > 4 * LARGEST_RESULT:
         return None
     if type.dtype is not BOOL:
         x = apply(kind, elementwise.cast, (x,), (("dtype", BOOL),))

@@ -76,18 +76,24 @@ class _Command(NamedTuple):
     """Temporaries, which come between the results and the marks."""
 
 
-def _result_shapes(name: str, rows: int, columns: int, last: Shape, settings: Any) -> list[Shape]:
-    """Empty if no kernel gives what the settings ask for. `last` is the last operand's."""
-    least, square = min(rows, columns), [(rows, rows)] * (rows == columns)
+def _result_shapes(name: str, first: Shape, last: Shape, settings: Any) -> list[Shape]:
+    """Empty if no kernel gives what the settings ask for, for operands with these sides."""
+    rows, columns = first
+    least = min(rows, columns)
+    square: list[Shape] = [(rows, rows)] if rows == columns else []
     match name:
         case "solve" | "solve_triangular":
             return [last] * (rows == columns == last[0])
         case "inverse" | "cofactors" | "cholesky":
             return square
-        case "determinant" | "log_determinant":
-            return [()] * len(square) * (1 + (name != "determinant"))
-        case "eigenvalues" | "eigh":
-            return [(rows,)] * len(square) + square * (name == "eigh")
+        case "determinant" if square:
+            return [()]
+        case "log_determinant" if square:
+            return [(), ()]
+        case "eigenvalues" if square:
+            return [(rows,)]
+        case "eigh" if square:
+            return [(rows,), *square]
         case "singular_values":
             return [(least,)]
         case "svd" if square or not settings.get("full_matrices", True):
@@ -113,7 +119,7 @@ def matrix_kernel(
     operands = [_Matrices(type, order != row_major(type)) for type, order in layouts]
     first, last, dtype = operands[0], operands[-1], layouts[0][0].dtype
     batch = max(first.batch, last.batch, key=lambda each: (math.prod(each), len(each)))
-    shapes = _result_shapes(name, *first.sides, last.sides, settings)
+    shapes = _result_shapes(name, first.sides, last.sides, settings)
     results = [
         _Matrices(ArrayType((*batch, *each), dtype), by_columns and len(each) == 2, len(each))
         for each in shapes
