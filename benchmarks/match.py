@@ -77,7 +77,7 @@ class Match:
 
     def _launch(self, contender, environment, steps):
         process = self._cleanup.enter_context(closing(WorkerProcess()))
-        process.create(environment, self.name, contender, self.rules.device)
+        process.create(environment, Worker, self.name, contender, self.rules.device)
         return process, *process.call(Worker.first_steps, steps)
 
     def _enter(self, contender):

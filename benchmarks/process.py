@@ -6,15 +6,13 @@ import signal
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 
-from benchmarks.worker import Worker
-
 _worker = None
 
 
-def _create(environment, *arguments):
+def _create(environment, kind, *arguments):
     global _worker
     os.environ.update(environment)
-    _worker = Worker(*arguments)
+    _worker = kind(*arguments)
 
 
 def _call(method, *arguments):
@@ -26,11 +24,11 @@ class WorkerProcess:
         self._executor = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self._id = self._executor.submit(os.getpid).result()
 
-    def create(self, environment, *arguments):
-        self._run(_create, environment, *arguments)
+    def create(self, environment, kind, *arguments):
+        self._run(_create, environment, kind, *arguments)
 
     def call(self, method, *arguments):
-        """`method` is one of `Worker`'s."""
+        """`method` is one of the worker's."""
         return self._run(_call, method, *arguments)
 
     def close(self):

@@ -14,6 +14,8 @@ sys.path.append(str(Path(__file__).parents[1]))
 from benchmarks import programs, report, tables, workloads
 from benchmarks.contenders import entrants, make_step, make_tasks, step_of
 from benchmarks.match import Match, Rules, check_agreement
+from benchmarks.research.kits import CONTENDERS
+from benchmarks.research.programs import PROGRAMS, Stepper
 from benchmarks.results import Results
 from benchmarks.targets import targets
 from benchmarks.workload import Size
@@ -55,6 +57,12 @@ def test_the_contenders_agree(name):
     for contender in set(entrants(workload, ["jitloom", "eager"])) - {"eager", "baseline"}:
         with jt.flag_scope(device="reference"):
             check_agreement(first_results(workload, contender), expected, workload.tolerance)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_research_program_gives_pytorchs_result_in_both_front_ends(name):
+    expected, *ours = (Stepper(name, each).step() for each in CONTENDERS)
+    assert ours == pytest.approx([expected] * 2, rel=1e-3)
 
 
 @pytest.mark.parametrize("wrong", [[1.0, 2.01], [1.0, np.nan], [1.0]])

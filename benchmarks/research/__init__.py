@@ -1,0 +1,1 @@
+"""Programs whose loops, branches and sizes change from step to step."""
