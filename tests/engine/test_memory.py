@@ -11,6 +11,7 @@ from processes import run
 import jitloom as jt
 from jitloom import nn
 from jitloom._engine.backends import device_named
+from jitloom._engine.backends.memory import Block, Pool
 from jitloom._engine.runtime import flush, regions
 from jitloom._engine.tensor import flushing
 from jitloom._engine.tensor.tape import ancestry
@@ -167,6 +168,19 @@ def test_an_impossible_allocation_raises_and_leaves_the_process_usable(device):
     with pytest.raises(jt.OutOfMemoryError, match="cannot allocate"):
         jt.ones(1 << 30, 1 << 25).sync()
     assert jt.ones(3).sum().item() == 3
+
+
+def test_changing_sizes_reuse_the_idle_blocks(rng):
+    acquired = []
+    pool = Pool(
+        "test", lambda size: acquired.append(size) or Block(len(acquired), size, None), 1 << 40
+    )
+    for _ in range(200):
+        size = int(rng.integers(3 << 20, 6 << 20))
+        held = [pool.allocate(size) for _ in range(4)]
+        assert all(size <= each.block.capacity <= 2.25 * size for each in held)
+        del held
+    assert len(acquired) < 60
 
 
 def test_the_cycle_collector_waits_for_the_end_of_a_models_call():

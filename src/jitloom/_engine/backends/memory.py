@@ -19,6 +19,8 @@ from jitloom._engine.errors import OutOfMemoryError
 CACHE_LINE = 64
 SMALL_SHARE = 32
 """A block is small if so many of it fit in its pool's limit."""
+MAX_SLACK = 16 << 20
+"""An idle block serves a request of half its size or more, if that wastes at most these bytes."""
 
 
 class Block(NamedTuple):
@@ -45,12 +47,12 @@ class Memory:
 class AllocationMeter:
     """Counts down the bytes allocated on all devices, to bound what pending work retains."""
 
-    __slots__ = ("bytes_acquired", "bytes_left", "on_expiry")
+    __slots__ = ("bytes_held", "bytes_left", "on_expiry")
 
     def __init__(self) -> None:
         self.bytes_left = 0
-        self.bytes_acquired = 0
-        """By all pools so far, from their devices."""
+        self.bytes_held = 0
+        """By all pools together, idle blocks included."""
         self.on_expiry: Callable[[], object] = object
 
     def count(self, nbytes: int) -> None:
@@ -103,8 +105,17 @@ class Pool:
         try:
             block = heappop(self.idle[capacity])
         except IndexError:
-            block = self._fresh(capacity)
+            block = self._larger(capacity) or self._fresh(capacity)
         return Memory(block, self, self._finalisers[block.address])
+
+    def _larger(self, capacity: int) -> Block | None:
+        """Where sizes change, a block for each would outweigh the peak, and all be released."""
+        limit = capacity + min(capacity, MAX_SLACK)
+        while (capacity := capacity_for(capacity + 1)) <= limit:
+            if blocks := self.idle.get(capacity):
+                with suppress(IndexError):  # another thread may be quicker
+                    return heappop(blocks)
+        return None
 
     def _fresh(self, capacity: int) -> Block:
         # Idle blocks that outweigh the most ever in use are of sizes that nobody asks for.
@@ -131,7 +142,7 @@ class Pool:
             else partial(self._recycle, block)
         )
         self._held_bytes += capacity
-        ALLOCATION_METER.bytes_acquired += capacity
+        ALLOCATION_METER.bytes_held += capacity
         self.peak_bytes = max(self.peak_bytes, used_bytes + capacity)
         return block
 
@@ -150,6 +161,7 @@ class Pool:
 
     def _free(self, block: Block) -> None:
         self._held_bytes -= block.capacity
+        ALLOCATION_METER.bytes_held -= block.capacity
         self._finalisers.pop(block.address, None)
 
 

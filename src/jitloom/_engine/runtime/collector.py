@@ -78,7 +78,7 @@ class Collector:
         if gc.get_count()[2] <= 2 or not (self._usual[0] and gc.isenabled()):
             return False
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
-        memory = peak + ALLOCATION_METER.bytes_acquired
+        memory = peak + ALLOCATION_METER.bytes_held
         if (full := gc.get_stats()[-1]) != self._full:
             found_cycles = self._full and self._full["collected"] < full["collected"]
             self._full, self._postponed = full, 0
