@@ -1,11 +1,14 @@
 """Loops and changing graphs run as regions: right results, and planning that does not grow."""
 
 import signal
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from fuzzing.setups import force_regions
 from numpy.testing import assert_allclose, assert_array_equal
+from processes import run
 from random_programs import compare_with_reference
 
 import jitloom as jt
@@ -23,9 +26,14 @@ def no_history():
 
 
 def spent(function, *args):
-    before = jt.stats()
-    function(*args)
-    return jt.stats() - before
+    """How many plans are made, and how many are run."""
+    before, runs = jt.stats(), []
+    OBSERVERS.of_runs.append(lambda _: runs.append(1) or nullcontext())
+    try:
+        function(*args)
+    finally:
+        OBSERVERS.of_runs.pop()
+    return SimpleNamespace(plans=(jt.stats() - before).plans, runs=len(runs))
 
 
 def recurrence(xs, w):
@@ -92,15 +100,42 @@ def iterate(rounds):
 
 
 def test_a_loop_that_repeats_earns_one_plan():
-    flushes = [spent(iterate, 50).flushes for _ in range(3)]
-    assert flushes[0] >= 50
-    assert flushes[1:] == [1, 1]
+    runs = [spent(iterate, 50).runs for _ in range(3)]
+    assert runs[0] >= 50
+    assert runs[1:] == [1, 1]
+
+
+def test_a_flush_counts_once_however_it_is_cut():
+    before = jt.stats()
+    assert spent(iterate, 50).runs > 1
+    assert (jt.stats() - before).flushes == 1
+
+
+CHANGING_LOOP = """
+import hashlib, numpy as np, jitloom as jt
+rng, digest = np.random.default_rng(0), hashlib.sha256()
+w = jt.array(rng.standard_normal((96, 96)) / 10)
+for rounds in (70, 83, 75, 91):
+    h = jt.array(rng.standard_normal((rounds + 200, 96)))
+    for _ in range(rounds):
+        h = (h @ w - h.mean(0)).tanh()
+    digest.update(jt.grad(h.sum(), w, retain_graph=False).numpy().tobytes())
+print(digest.hexdigest(), jt.stats().plans + jt.stats().compiles > 0)
+"""
+
+
+def test_a_changing_loop_gives_the_same_bits_on_any_threads_from_any_cache(tmp_path):
+    cold, warm, threaded = (
+        run(CHANGING_LOOP, JITLOOM_CACHE=tmp_path, OMP_NUM_THREADS=n).split() for n in (1, 1, 3)
+    )
+    assert cold[0] == warm[0] == threaded[0]
+    assert (cold[1], warm[1]) == ("True", "False")
 
 
 def test_a_short_loop_is_cut_once_its_count_keeps_changing():
-    flushes = [spent(iterate, rounds).flushes for rounds in (10, 11, 12)]
-    assert flushes[:2] == [1, 1]
-    assert flushes[2] >= 12
+    runs = [spent(iterate, rounds).runs for rounds in (10, 11, 12)]
+    assert runs[:2] == [1, 1]
+    assert runs[2] >= 12
     assert [spent(iterate, rounds).plans for rounds in (13, 7, 30)] == [0, 0, 0]
 
 
@@ -157,8 +192,8 @@ def test_sizes_that_changed_among_regions_are_symbols_in_the_first_whole_plan(mo
     for rounds in (11, 12):
         step(5, rounds)
     runs = [spent(step, size) for size in range(5, 15)]
-    assert runs[0].flushes > runs[-1].flushes == 1
-    assert sum(each.plans for each in runs if each.flushes == 1) == 1
+    assert runs[0].runs > runs[-1].runs == 1
+    assert sum(each.plans for each in runs if each.runs == 1) == 1
 
 
 def test_a_bad_index_in_a_late_round_loses_nothing(device):
@@ -183,8 +218,8 @@ def test_a_handler_may_compute_between_two_regions(monkeypatch):
             x = ((x.transpose() + 1).abs() * 1.0).abs()
     seen, runs = [], []
 
-    def interrupting(run):
-        runs.append(run)
+    def interrupting(each):
+        runs.append(each)
         if len(runs) == 5:
             signal.raise_signal(signal.SIGUSR1)
         return jt.no_grad()

@@ -26,6 +26,7 @@ from jitloom._engine.backends.base import CheckFailure, Device
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.bounded import BoundedCache
+from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.graph import Order
@@ -274,6 +275,7 @@ class SegmentRunner:
                 binding = self._bindings.put(tuple(key), SIGNALS.deferred(self._bind, *key))
             self._latest = key, binding
         state.append(binding)
+        COUNTERS.flushes += 1
         try:
             binding.plan.launch(inputs, state.append, self._ops, binding.collectives)
         except CheckFailure as failure:

@@ -226,7 +226,6 @@ class BoundPlan:
 
         No collective that was recorded before its own `collectives` may still be pending.
         """
-        COUNTERS.flushes += 1
         if not (collectives or OBSERVERS.of_runs):
             return self._run(inputs, commit)
         with ExitStack() as scopes:

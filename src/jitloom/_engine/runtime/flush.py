@@ -132,7 +132,10 @@ def _run_whole(
     if (entry := topology.wholes.get(key)) is None:
         entry = topology.wholes.put(key, topology.whole(pending, device, wanted, shared))
     subgraph, outputs, dropped = entry
-    _launch(subgraph.bound(pending, topology.earlier_sizes), calls, pending.leaves, outputs, due)
+    if not (bound := subgraph.bound(pending, topology.earlier_sizes)).is_loaded:
+        bound.load()
+    COUNTERS.flushes += 1
+    _launch(bound, calls, pending.leaves, outputs, due)
     for n, status in dropped:
         calls[n].status = status
 
@@ -158,6 +161,7 @@ def _run_regions(
     steps, dropped = entry
     values += reversed(pending.leaves)
     value_at = values.__getitem__
+    COUNTERS.flushes += 1
     for bound, calls, inputs, outputs, released, collectives in steps:
         own, due = due[:collectives], due[collectives:]
         try:
@@ -192,8 +196,6 @@ def _launch(
                 value.memory, value.order = results[position], orders[position]
                 value.device, value.call, value.args = device, None, ()
 
-    if not bound.is_loaded:
-        bound.load()
     inputs = [x.memory if x.device is device else move(x, device) for x in leaves]
     bound.launch(inputs, commit, calls, dequeue_collectives(due, device) if due else ())
 
@@ -332,6 +334,9 @@ def _sequence(
     steps, left = plan_steps(pending, stored, external, device, site)
     if COUNTERS.plans > plans + 1:
         device.compile(dict.fromkeys(step.bound.plan for step in steps))
+    for step in steps:
+        if not step.bound.is_loaded:
+            step.bound.load()
     return steps, [(n, (recomputed, token(calls[n]))) for n in _left(calls, left)]
 
 
