@@ -124,6 +124,7 @@ def test_precisions_are_inherited_and_reach_the_engine(monkeypatch):
         "torch.selu_(x).clone(), torch.celu_(x, 2.0).clone(), torch.threshold_(x, 0.5, 7), x",
         "[(t.is_complex, t.is_floating_point, t.itemsize) for t in (torch.chalf, torch.qint8)]",
         "[*torch.nn.Linear(1, 1)._named_members(lambda m: [('n', m.in_features)], 'top')]",
+        "[(r.n_fields, r.n_unnamed_fields, r.__match_args__) for r in (x.max(0), x.aminmax())]",
         "torch._assert_async(x.sum() > 0), torch._C._are_functorch_transforms_active()",
     ],
 )

@@ -34,6 +34,9 @@ def named(name: str, fields: str = "values indices") -> Any:
     """The type of tuple that the function `name` returns."""
     getters = {field: property(operator.itemgetter(n)) for n, field in enumerate(fields.split())}
     members = {"__slots__": (), "__module__": __name__, "_fields": tuple(getters), **getters}
+    # PyTorch's are struct sequences, which also have these.
+    members |= dict.fromkeys(("n_fields", "n_sequence_fields"), len(getters))
+    members |= {"n_unnamed_fields": 0, "__match_args__": tuple(getters)}
     return type(name, (ValuesAndIndices if "indices" in getters else _Result,), members)
 
 
