@@ -40,8 +40,9 @@ def _change(device_type: str, enabled: bool, dtype: Any) -> None:
 def set_autocast_enabled(device_type: str | bool, enabled: bool | None = None) -> None:
     """With one argument, it is the GPU's."""
     if not isinstance(device_type, str):
-        device_type, enabled = "cuda", device_type
-    _change(device_type, bool(enabled), get_autocast_dtype(device_type))
+        set_autocast_enabled("cuda", bool(device_type))
+    else:
+        _change(device_type, bool(enabled), get_autocast_dtype(device_type))
 
 
 def set_autocast_dtype(device_type: str, dtype: Any) -> None:

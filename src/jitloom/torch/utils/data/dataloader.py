@@ -36,7 +36,8 @@ __all__ = ["DataLoader", "default_collate", "default_convert", "get_worker_info"
 
 T_co = TypeVar("T_co", covariant=True)
 _T = TypeVar("_T")
-_collate_fn_t, _worker_init_fn_t = Callable[[list[_T]], Any], Callable[[int], None]
+_collate_fn_t = Callable[[list[_T]], Any]
+_worker_init_fn_t = Callable[[int], None]
 
 _BYTES_FOR_A_BATCH = 256 << 20
 _FIXED = "batch_size", "batch_sampler", "sampler", "drop_last", "dataset", "persistent_workers"
