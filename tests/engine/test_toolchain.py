@@ -39,6 +39,17 @@ def test_any_number_of_threads_gives_the_same_bits_in_every_run():
     assert len({run(TRAINING, **each) for each in settings}) == 1
 
 
+def test_lapack_gives_the_same_bits_on_any_number_of_threads():
+    code = """
+import hashlib, numpy as np, jitloom.torch as torch
+from jitloom.torch import linalg
+torch.manual_seed(0)
+a = torch.tensor(np.random.default_rng(0).standard_normal((400, 400), dtype="float32"))
+results = linalg.inv(a), *linalg.eigh(a), *linalg.svd(a), torch.nn.init.orthogonal_(a.double())
+print(hashlib.sha256(b"".join(x.numpy().tobytes() for x in results)).hexdigest())"""
+    assert run(code, OMP_NUM_THREADS=1) == run(code, OMP_NUM_THREADS=2)
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("ziglang"), reason="the cc extra is not installed")
 def test_without_a_system_compiler_ziglang_is_used():
     loss = float(run(TRAINING, PATH="", CC="").split()[1])

@@ -183,7 +183,7 @@ class FlushSite:
 
     def unproven(self, regions: Sequence[Hashable]) -> set[Hashable]:
         """Counts a run of each, and gives those that have not earned a plan."""
-        planned, found = self._planned, set()
+        planned, found = self._planned, set[Hashable]()
         if planned.issuperset(regions):
             return found
         is_free = len(planned) < FREE_REGIONS

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from functools import partial, reduce
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -39,6 +40,8 @@ from jitloom._engine.tensor.vmap import map_each, map_stacked
 
 Array: TypeAlias = TensorT | tuple[TensorT, TensorT]
 """A real array, or the real and the imaginary part of a complex one."""
+MAX_UNTHREADED = 256
+"""In elements. LAPACK starts no thread for so few."""
 
 
 class MatrixError(JitloomError, np.linalg.LinAlgError):
@@ -189,7 +192,8 @@ def _by_kernel(op: HostOp, operands: list[Value], by_columns: bool, settings: An
 def _computed(op: HostOp, arrays: list[Any], settings: Any, shape: Shape = ()) -> list[Any]:
     """`shape` is the one to report, if not the first operand's."""
     try:
-        with np.errstate(all="ignore"):
+        is_large = any(x.size > MAX_UNTHREADED for x in _parts(arrays))
+        with np.errstate(all="ignore"), _on_one_thread() if is_large else nullcontext():
             joined = [x[0] + 1j * x[1] if isinstance(x, tuple) else x for x in arrays]
             results = op.compute(*joined, **settings)
     except np.linalg.LinAlgError as error:
@@ -197,6 +201,20 @@ def _computed(op: HostOp, arrays: list[Any], settings: Any, shape: Shape = ()) -
         raise MatrixError(f"{op.name} of shape {list(shape)} failed: {error}.") from None
     listed = results if isinstance(results, tuple) else (results,)
     return [(x.real, x.imag) if np.iscomplexobj(x) else x for x in listed]
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """LAPACK's sums, and so its last bits, depend on its number of threads."""
+    with LOCK, _thread_pools().limit(limits=1, user_api="blas"):
+        yield
+
+
+@cache
+def _thread_pools() -> Any:
+    import threadpoolctl  # type: ignore[import-untyped]  # noqa: PLC0415 - few programs need it
+
+    return threadpoolctl.ThreadpoolController()
 
 
 def _parts(arrays: Iterable[Any]) -> list[Any]:

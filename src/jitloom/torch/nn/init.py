@@ -146,7 +146,7 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tenso
     tall = tensor.new_empty(max(sides), min(sides), dtype=torch.float64).normal_(
         generator=generator
     )
-    q, r = np.linalg.qr(tall._read())
+    q, r = (each._read() for each in torch.linalg.qr(tall))
     q *= np.sign(r.diagonal()) * gain  # the signs make every such matrix equally likely
     matrix = q.T if sides[0] < sides[1] else q
     return _refill(tensor, tensor.copy_, tensor.new_tensor(matrix.reshape(tensor.shape)))
