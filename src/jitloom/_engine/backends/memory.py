@@ -110,7 +110,7 @@ class Pool:
 
     def _larger(self, capacity: int) -> Block | None:
         """Where sizes change, a block for each would outweigh the peak, and all be released."""
-        limit = capacity + min(capacity, MAX_SLACK)
+        limit = capacity + min(capacity, MAX_SLACK) if capacity >= mmap.PAGESIZE else 0
         while (capacity := capacity_for(capacity + 1)) <= limit:
             if blocks := self.idle.get(capacity):
                 with suppress(IndexError):  # another thread may be quicker
