@@ -5,6 +5,8 @@ import gc
 import json
 import sys
 
+import torch
+
 from fuzzing.families import FAMILIES
 from fuzzing.setups import SETUPS
 
@@ -13,6 +15,7 @@ LONGEST_SECONDS = 600
 
 def main(setup, family, first, stop, count):
     SETUPS[setup].take()
+    torch.backends.mkldnn.enabled = False  # with AVX-512, its GELU of infinity is NaN
     gc.freeze()  # or every collection would walk all of PyTorch
     for seed in range(int(first), int(stop)):
         faulthandler.dump_traceback_later(LONGEST_SECONDS, exit=True)
