@@ -8,6 +8,7 @@ from collections import OrderedDict
 
 import pytest
 from differential import assert_same, real_torch, seen
+from processes import run
 
 import jitloom.torch as ours
 
@@ -163,3 +164,16 @@ def test_what_could_not_be_loaded_again_is_not_saved(tmp_path):
 def test_a_storage_is_saved_as_its_bytes(reader):
     ours.save(ours.tensor([1, 2], dtype=ours.int16).untyped_storage(), file := io.BytesIO())
     assert reader.load(io.BytesIO(file.getvalue()), weights_only=False).tolist() == [1, 0, 2, 0]
+
+
+def test_plain_pickle_opens_pytorchs_tensors_under_the_alias(tmp_path):
+    x = real_torch.arange(6.0).view(2, 3)
+    tensors = [x.t()[1:], x.bfloat16(), x.clone().requires_grad_(), real_torch.nn.Parameter(x)]
+    (tmp_path / "plain.pkl").write_bytes(pickle.dumps(tensors))
+    show = "[(type(x).__name__, str(x.dtype), x.stride(), x.requires_grad, x.tolist()) for x in xs]"
+    code = f"""
+import pickle, jitloom
+jitloom.alias("torch")
+xs = pickle.load(open({str(tmp_path / "plain.pkl")!r}, "rb"))
+print({show})"""
+    assert run(code) == str(eval(show, {"xs": tensors}))

@@ -12,6 +12,7 @@ import numpy as np
 from jitloom._engine.purity import impure
 from jitloom._engine.tensor.layout import span
 from jitloom._engine.tensor.storage import aligned_bytes
+from jitloom.checkpoint._export import ForeignGlobal, Reduce
 from jitloom.torch._compat.absent import absent, declare_absent
 from jitloom.torch._ops import creation
 from jitloom.torch._tensor import copying, devices, exchange, storages
@@ -157,6 +158,11 @@ def untyped_storage(input: Tensor) -> UntypedStorage:
 
 def is_storage(obj: object) -> bool:
     return isinstance(obj, UntypedStorage)
+
+
+def _load_from_bytes(data: bytes) -> Reduce:
+    """`pickle.load` passes the result on to `_utils._rebuild_tensor_v2`, which reads it."""
+    return Reduce(ForeignGlobal("torch.storage", "_load_from_bytes"), (data,))
 
 
 declare_absent(UntypedStorage, "byteswap from_buffer pin_memory resize_")
