@@ -98,6 +98,7 @@ def expose_buffers(patch):
     device_named("cpu").release_cache()
     for module in (pool, cpu_plan):
         patch(module, "capacity_for", lambda nbytes: max(nbytes, 1))
+    patch(pool, "MAX_SLACK", 0)
     patch(HOST_POOL, "_acquire", acquire)
     patch(HOST_POOL, "limit", 0)
     patch(memory_planning, "_assign_offsets", apart)

@@ -19,8 +19,8 @@ from jitloom._engine.errors import OutOfMemoryError
 CACHE_LINE = 64
 SMALL_SHARE = 32
 """A block is small if so many of it fit in its pool's limit."""
-MAX_SLACK = 16 << 20
-"""An idle block serves a request of half its size or more, if that wastes at most these bytes."""
+MIN_SHARED, MAX_SLACK = 1 << 16, 16 << 20
+"""In bytes: the least request that a block up to twice as large may serve; the most waste."""
 
 
 class Block(NamedTuple):
@@ -86,6 +86,8 @@ class Pool:
         self._finalisers: dict[int, Callable[[], object]] = {}
         """By address. They hold the blocks, or the cycle collector would free one in use."""
         self._held_bytes = 0
+        self._sizes_change = False
+        """Then larger blocks serve too, or the pool would fill and be emptied over and over."""
 
     @property
     def idle_bytes(self) -> int:
@@ -109,8 +111,9 @@ class Pool:
         return Memory(block, self, self._finalisers[block.address])
 
     def _larger(self, capacity: int) -> Block | None:
-        """Where sizes change, a block for each would outweigh the peak, and all be released."""
-        limit = capacity + min(capacity, MAX_SLACK) if capacity >= mmap.PAGESIZE else 0
+        if not self._sizes_change or capacity < MIN_SHARED:
+            return None
+        limit = capacity + min(capacity, MAX_SLACK)
         while (capacity := capacity_for(capacity + 1)) <= limit:
             if blocks := self.idle.get(capacity):
                 with suppress(IndexError):  # another thread may be quicker
@@ -123,6 +126,7 @@ class Pool:
         used_bytes = self._held_bytes - idle_bytes
         if idle_bytes > min(max(self.peak_bytes, 1 << 24), self.limit):
             self.release()
+            self._sizes_change = True
         try:
             block = self._acquire(capacity)
         except MemoryError:
@@ -154,6 +158,7 @@ class Pool:
 
     def release(self, capacity: int | None = None) -> None:
         """Free the idle blocks, or those of one capacity."""
+        self._sizes_change &= capacity is not None
         for each in list(self.idle) if capacity is None else [capacity]:
             with suppress(IndexError):  # another thread may be taking them too
                 while True:

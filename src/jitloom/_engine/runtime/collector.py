@@ -9,11 +9,11 @@ found nothing, for as long as memory does not grow.
 from __future__ import annotations
 
 import gc
+import mmap
 import os
-import resource
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from jitloom._engine.backends.memory import ALLOCATION_METER
 from jitloom._engine.ir.capture import CAPTURES
@@ -25,7 +25,7 @@ GROWTH, MAX_POSTPONED = 96 << 20, 200
 """Cycles may hold memory, which shows as growth in bytes, or files, which do not."""
 FROZEN_BY_PYTHON = 1000
 """It freezes some hundreds of its own objects. A program's `gc.freeze` takes far more."""
-_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_PAGE_COUNTS = Path("/proc/self/statm")
 
 
 @opaque
@@ -75,10 +75,11 @@ class Collector:
 
     def postpone_full_collection(self) -> bool:
         """Python counts all objects that have aged toward it, though a graph's have died since."""
-        if gc.get_count()[2] <= 2 or not (self._usual[0] and gc.isenabled()):
+        is_near = gc.get_count()[2] > 2 and self._usual[0] and gc.isenabled()
+        if not (is_near and _PAGE_COUNTS.exists()):
             return False
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
-        memory = peak + ALLOCATION_METER.bytes_held
+        resident = int(_PAGE_COUNTS.read_bytes().split()[1]) * mmap.PAGESIZE
+        memory = resident + ALLOCATION_METER.bytes_held
         if (full := gc.get_stats()[-1]) != self._full:
             found_cycles = self._full and self._full["collected"] < full["collected"]
             self._full, self._postponed = full, 0

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 
-from jitloom import torch
 from jitloom._engine.errors import GradientError
 from jitloom.torch._ops.complex_ops import view_as_complex, view_as_real
 from jitloom.torch._ops.creation import eye
@@ -33,12 +33,21 @@ def _unit_vectors(x: Tensor) -> Any:
     return eye(x.numel(), dtype=x.dtype).view(x.numel(), *x.shape)
 
 
+def _transforms() -> Any:
+    """`torch.func`, which is built on this package and loads on first use."""
+    return import_module("jitloom.torch.func")
+
+
+def _column(func: Function, x: Tensor, unit: Tensor) -> Any:
+    return _transforms().jvp(func, (x,), (unit,))[1]
+
+
 def _by_columns(func: Function, x: Tensor) -> Any:
-    return stack([torch.func.jvp(func, (x,), (v,))[1] for v in _unit_vectors(x)], 1)
+    return stack([_column(func, x, unit) for unit in _unit_vectors(x)], 1)
 
 
 def _by_batched_columns(func: Function, x: Tensor) -> Any:
-    return torch.vmap(lambda v: torch.func.jvp(func, (x,), (v,))[1], 0, 1)(_unit_vectors(x))
+    return _transforms().vmap(partial(_column, func, x), 0, 1)(_unit_vectors(x))
 
 
 def _by_batched_rows(func: Function, x: Tensor) -> Any:
@@ -117,6 +126,6 @@ def gradgradcheck(
         return vjp_of(floats(own), [own[n] for n in places], given[len(args) :], True)
 
     if grad_outputs is None:
-        grad_outputs = [torch.randn_like(y).requires_grad_() for y in floats(args)]
+        grad_outputs = [y.detach().clone().normal_().requires_grad_() for y in floats(args)]
     modes = {"check_backward_ad": check_rev_over_rev, "check_forward_ad": check_fwd_over_rev}
     return gradcheck(gradients, (*args, *as_sequence(grad_outputs)), **modes, **options)
