@@ -62,6 +62,16 @@ def test_winograd_keeps_a_special_value_within_its_windows(special, rng):
     np.testing.assert_allclose(y.numpy(), want, rtol=1e-5, atol=3e-4)
 
 
+@pytest.mark.parametrize(("length", "taps"), [(3, 4), (9, 3)])
+@pytest.mark.parametrize("infinite", [0, 1])
+def test_a_depthwise_transposed_convolution_keeps_an_infinity_in_place(length, taps, infinite):
+    operands = np.ones((1, 2, 1, length), "float32"), np.ones((2, 1, 1, taps), "float32")
+    operands[infinite].flat[-1] = np.inf
+    found = nn.conv_transpose2d(*map(jt.array, operands), groups=2).numpy()
+    rows = zip(*(each.reshape(2, -1) for each in operands), strict=True)
+    np.testing.assert_array_equal(found[0, :, 0], [np.convolve(x, w) for x, w in rows])
+
+
 def test_winograd_can_be_switched_off(monkeypatch):
     x, weight = jt.rand(2, 64, 23, 24).sync(), jt.rand(64, 64, 3, 3).sync()
     monkeypatch.setattr(SETTINGS, "allow_winograd", False)

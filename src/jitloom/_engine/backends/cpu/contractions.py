@@ -15,6 +15,7 @@ from jitloom._engine.compiler.graph_passes.contraction import Contraction, Facto
 from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.compiler.graph_passes.rewrites import in_memory, polyphase, split_k
 from jitloom._engine.compiler.target import Target
+from jitloom._engine.ir.algebra import mask_of
 from jitloom._engine.ir.dtypes import FLOAT32
 from jitloom._engine.ir.expr import Axis, axes_of, extents_of, hint, stride_along, volume
 from jitloom._engine.ir.graph import row_major
@@ -127,6 +128,8 @@ def _as_depthwise(contraction: Contraction) -> Node:
     """Its vectors run along the groups, and its only masks are those of its loads."""
     lhs, rhs = (each.cast(contraction.dtype) for each in (contraction.lhs, contraction.rhs))
     rhs = rhs.stored_with_last(contraction.batch, row_major(rhs.node.type))
+    # Outside the mask there is no product. A zero would make a NaN of an infinite partner.
+    rhs = replace(rhs, mask=mask_of(rhs.mask + lhs.mask))
     return _sum_of_products(lhs, rhs, contraction.result_axes, contraction.k)
 
 
