@@ -286,6 +286,21 @@ def test_the_cache_is_bounded_and_warns(full_graph):
     assert len(converted._entries) == function.MAX_CAPTURES
 
 
+def test_a_fallback_warns_once_and_then_tests_few_guards(monkeypatch):
+    converted = jt.to_static(lambda x, is_loud: (is_loud and print(end="")) or x + 1)
+    with pytest.warns(jt.jit.FallbackWarning, match="because it calls print, at .*py:") as warned:
+        results = [converted(jt.ones(1 + n % 2), True).sum().item() for n in range(20)]
+    assert (results, len(warned), warned[0].filename) == ([2, 4] * 10, 1, __file__)
+    tested, replayed = [], converted._replayed
+    monkeypatch.setattr(converted, "_replayed", lambda *args: tested.append(1) or replayed(*args))
+    for _ in range(2 * function.RECHECK_EVERY):
+        converted(jt.ones(1), True)
+    assert (len(tested), converted.fallback_count) == (2, 52)
+    for _ in range(function.RECHECK_EVERY):
+        converted(jt.ones(1), False)
+    assert converted.trace_count == 1
+
+
 def test_a_loop_of_replays_keeps_nothing():
     converted, x = jt.to_static(lambda x: x + 1), jt.zeros(1).stop_grad()
     for _ in range(3 * BUDGET):

@@ -431,3 +431,16 @@ def test_the_default_tensor_type_is_set_at_each_call(compile):
         finally:
             torch.set_default_dtype(torch.float32)
         yield str(dtype)
+
+
+@both_ways(traces=2)
+def test_a_function_whose_result_is_assumed_constant(to_static, tmp_path):
+    @torch.compiler.assume_constant_result
+    def is_installed(name):
+        return (tmp_path / name).exists()
+
+    scaled = to_static(lambda x: x * (2 if is_installed("fast") else 3), fullgraph=True)
+    yield scaled(normal(3))
+    (tmp_path / "fast").touch()
+    yield scaled(normal(3))
+    (tmp_path / "fast").unlink()

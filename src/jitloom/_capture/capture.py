@@ -64,7 +64,10 @@ def capture(
         with suppress(CounterFoundError):
             # What a signal's handler computes would otherwise be captured too.
             trace = Interpreter(front_end, profile, policy)
-            return SIGNALS.deferred(_attempt, trace, function, args, keywords)
+            outcome: CaptureResult = SIGNALS.deferred(_attempt, trace, function, args, keywords)
+            if outcome.program is not None or not trace.env.indexed:
+                return outcome
+            profile.indexed |= dict.fromkeys(trace.env.indexed, False)
 
 
 def _attempt(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -> CaptureResult:

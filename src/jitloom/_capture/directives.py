@@ -13,6 +13,9 @@ from jitloom._engine.tensor.base import TensorBase, TensorT
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+CONSTANT_MARK = "_dynamo_marked_constant"
+"""The attribute by which PyTorch and its libraries promise that a function's result is fixed."""
+
 
 class Converted:
     """The base class of what `to_static` returns. A capture inlines the wrapped function."""

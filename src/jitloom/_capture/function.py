@@ -55,6 +55,10 @@ class RetraceWarning(UserWarning):
     """A converted function keeps being captured again."""
 
 
+class FallbackWarning(UserWarning):
+    """A converted function cannot be captured, and runs lazily."""
+
+
 _COUNTERS = "trace_count", "fallback_count", "conversion_seconds", "compile_seconds"
 ATTRIBUTES = (*_COUNTERS, "reasons", "code", "explain")
 _MAX_REASONS = 32
@@ -119,6 +123,9 @@ GENERALISE_AFTER = 6
 """After so many captures, a test of a symbolic size or number is a branch, not a guard."""
 MAX_GRAPH_BREAKS = 3
 """After so many graph breaks with one cause, a function is not captured again."""
+RECHECK_EVERY = 16
+"""A function that has never been captured, and has run lazily so often, tests its guards only at
+every such call."""
 BACKENDS = None, "unfused"
 
 Args: TypeAlias = tuple[Any, ...]
@@ -218,6 +225,10 @@ class StaticFunction(Diagnostics, Converted):
             self._check_arguments(args, keywords)
         if TRANSFORMS and is_transforming():
             return self._run_lazily(_IN_TRANSFORM, args, keywords)
+        is_hopeless = not self.trace_count and self.fallback_count > RECHECK_EVERY
+        if is_hopeless and self._graph_breaks and self.fallback_count % RECHECK_EVERY:
+            self.fallback_count += 1
+            return self.__wrapped__(*args, **keywords)
         with self._in_job((args, keywords)) if WORLD.is_active else LOCK:
             if len(_recent) > LIVE_TENSORS.deadline:
                 LIVE_TENSORS.auto_flush()
@@ -361,6 +372,9 @@ class StaticFunction(Diagnostics, Converted):
         self._graph_breaks[reason] += 1
         fallback = Fallback(reason)
         self._entries = [*self._entries, _Entry(guarded(outcome.guards, outcome.reads, fallback))]
+        if self._graph_breaks[reason] == 1:
+            message = f"{self.__qualname__} runs lazily, because {reason}."
+            warnings.warn(message, FallbackWarning, stacklevel=4)
         return fallback
 
     # Running the function itself

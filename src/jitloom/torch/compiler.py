@@ -8,6 +8,7 @@ from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 from jitloom import torch
+from jitloom._capture.directives import CONSTANT_MARK
 from jitloom._engine.ir.capture import capturing
 from jitloom._engine.purity import intrinsic
 from jitloom.torch._compat.absent import publish_module
@@ -41,7 +42,10 @@ def allow_in_graph(fn: _T) -> _T:
     return fn
 
 
-assume_constant_result = allow_in_graph
+def assume_constant_result(fn: _T) -> _T:
+    """Given only constants, it runs as Python among the guards, and so may do anything."""
+    setattr(fn, CONSTANT_MARK, True)
+    return fn
 
 
 def disable(

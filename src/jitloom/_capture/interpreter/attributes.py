@@ -50,6 +50,7 @@ _FIELD = type(vars(namedtuple("Pair", "first"))["first"])
 _C_METHODS = types.MethodDescriptorType, types.WrapperDescriptorType
 _METHODS: Any = FunctionType, *_C_METHODS, CACHED, Converted
 _SLOTS = types.GetSetDescriptorType, types.MemberDescriptorType, _FIELD
+_OF_ERRORS = "__cause__", "__context__", "__traceback__"
 
 
 @dataclass(eq=False)
@@ -261,6 +262,8 @@ def _bound(trace: Trace, found: Any, obj: Any, kind: type, name: str) -> Any:
 
 def _stored(trace: Trace, descriptor: Any, obj: Any, name: str) -> Any:
     env = trace.env
+    if isinstance(obj, BaseException) and name in _OF_ERRORS and env.source_of(obj) is None:
+        return descriptor.__get__(obj)  # which does not show its message
     if isinstance(obj, TensorBase) or (source := env.source_of(obj)) is None:
         return attempt(descriptor.__get__, trace.poison.check(obj))
     if isinstance(obj, np.ndarray) and name not in ("shape", "ndim", "size", "dtype"):
@@ -318,6 +321,11 @@ def set_plainly(trace: Trace, obj: Any, name: str, value: Any = MISSING) -> None
         trace.call(trace.env.wrap_root(setter, name), obj, *given)
     elif type(defined) is types.MemberDescriptorType:
         _set_slot(trace, obj, name, value)
+    elif given and isinstance(obj, BaseException) and name in _OF_ERRORS:
+        if trace.env.source_of(obj) is not None:
+            raise GraphBreak(f"it sets {name} of an error from outside")
+        trace.check_resumable(obj)
+        attempt(defined.__set__, obj, value)
     elif hasattr(type(defined), "__set__"):
         descriptor = of_class(trace, kind, name)
         setter = special_method(trace, descriptor, "__set__" if given else "__delete__")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import collections
 import functools
 import itertools
 import math
@@ -11,20 +12,30 @@ import sys
 import threading
 import typing
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    SimpleNamespace,
+)
 from typing import Any, TypeAlias
 
-from jitloom._capture.interpreter import attributes, native, operators, polyfills
+from jitloom._capture.interpreter import attributes, native, operators, polyfills, standard_library
 from jitloom._capture.program.numbers import MATHS, OPERATORS, BindingTime, Host, Number, is_number
+from jitloom._capture.tracer.guarded_dict import GuardedDict
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
     MISSING,
     DynamicSequence,
     Internal,
+    Raised,
     TensorList,
     Union,
     attempt,
@@ -37,7 +48,23 @@ from jitloom._engine.tensor.base import TensorBase
 
 
 def _next(trace: Trace, iterator: Any, *default: Any) -> Any:
+    is_iterator = type(iterator) is DynamicSequence and iterator.is_iterator
+    if not is_iterator and not hasattr(type(iterator), "__next__"):
+        raise Raised(TypeError(f"{iterator.__class__.__name__!r} object is not an iterator"))
     return attempt(next, operators.iterate(trace, iterator), *default)
+
+
+def _iter(trace: Trace, value: Any, *sentinel: Any) -> Any:
+    if sentinel:
+        return trace.inline(polyfills.until, value, *sentinel)
+    return operators.iterate(trace, value)
+
+
+def _groupby(trace: Trace, iterable: Any, key: Any = None) -> Any:
+    def key_of(item: Any) -> Any:
+        return native.concrete(trace, item if key is None else trace.call(key, item))
+
+    return trace.track_new(itertools.groupby(operators.iterate(trace, iterable), key_of))
 
 
 def _range(trace: Trace, *args: Any) -> Any:
@@ -125,10 +152,12 @@ def _read(trace: Trace, tensor: TensorBase, convert: Any = None) -> Any:
 _OF_MANY = itertools.chain, itertools.product, itertools.zip_longest
 _OF_ONE = (
     itertools.combinations,
+    itertools.combinations_with_replacement,
     itertools.cycle,
     itertools.islice,
     itertools.pairwise,
     itertools.permutations,
+    itertools.tee,
 )
 
 Handler: TypeAlias = Callable[..., Any]
@@ -142,6 +171,7 @@ _SHALLOW = (
     threading.get_ident,
     operator.attrgetter,
     operator.itemgetter,
+    operator.methodcaller,
     itertools.repeat,
     functools.update_wrapper,
     user_site,
@@ -150,13 +180,19 @@ _SHALLOW = (
 )
 """These use only the identity or the class of their arguments, and so run natively."""
 
-_HASHED_NATIVELY = type, FunctionType, BuiltinFunctionType, MethodWrapperType
+_HASHED_NATIVELY = type, FunctionType, BuiltinFunctionType, MethodWrapperType, MethodDescriptorType
 _POLYFILLS = {
     any: polyfills.any_,
     all: polyfills.all_,
     filter: polyfills.filter_,
     divmod: polyfills.divmod_,
     math.prod: polyfills.product,
+    itertools.compress: polyfills.compress,
+    itertools.dropwhile: polyfills.dropwhile,
+    itertools.filterfalse: polyfills.filterfalse,
+    itertools.starmap: polyfills.starmap,
+    itertools.takewhile: polyfills.takewhile,
+    vars(collections)["_count_elements"]: polyfills.count_elements,
     functools.cached_property.__get__: polyfills.cached_property,
 }
 
@@ -241,6 +277,9 @@ def _getattr(trace: Trace, owner: Any, name: str, *default: Any) -> Any:
 
 def _id(trace: Trace, value: Any) -> int:
     operators.check_identity(trace, value)
+    if trace.frames and trace.frames[-1].function.__module__ == "copy":  # only a key of its memo
+        trace.env.compared.add(value.__class__)
+        return id(trace.env.real(value))
     return trace.env.identity_of(value)
 
 
@@ -258,19 +297,36 @@ def _dict(kind: type, trace: Trace, given: Any = (), /, **keywords: Any) -> Any:
     return trace.track_new(attempt(kind, native.entries(trace, given), **keywords))
 
 
-def _from_keys(trace: Trace, keys: Any, value: Any = None) -> Any:
-    return trace.track_new(dict.fromkeys(operators.keys(trace, keys), value))
+def _from_keys(kind: Any, trace: Trace, keys: Any, value: Any = None) -> Any:
+    return trace.track_new(kind.fromkeys(operators.keys(trace, keys), value))
 
 
-def _defaultdict(trace: Trace, factory: Any) -> Any:
-    return trace.track_new(defaultdict(partial(trace.call, factory)))
+def _defaultdict(trace: Trace, factory: Any = None, given: Any = (), /, **keywords: Any) -> Any:
+    factory = factory if factory is None else partial(trace.call, factory)
+    return trace.track_new(defaultdict(factory, native.entries(trace, given), **keywords))
 
 
-def _sorted(trace: Trace, items: Any, *, key: Any = None, reverse: bool = False) -> Any:
-    items = operators.items_of(trace, items)
-    ranks = native.concrete(trace, [trace.call(key, x) for x in items] if key else items)
-    order = attempt(sorted, range(len(items)), key=ranks.__getitem__, reverse=bool(reverse))
-    return trace.effects.register([items[n] for n in order])
+def _deque(trace: Trace, iterable: Any = (), maxlen: Any = None) -> Any:
+    items = operators.items_of(trace, iterable)
+    return trace.track_new(attempt(deque, items, native.concrete(trace, maxlen)))
+
+
+def _read_only(trace: Trace, mapping: Any) -> Any:
+    if type(mapping) not in (dict, OrderedDict, GuardedDict):
+        raise GraphBreak(f"it makes a read-only view of a {mapping.__class__.__name__}")
+    return trace.track_new(MappingProxyType(mapping))
+
+
+def _text(convert: Any, trace: Trace, /, *args: Any, **keywords: Any) -> Any:
+    if len(args) == 1 or (convert is format and args):
+        return native.text_of(trace, convert, args[0], *native.concrete(trace, args[1:]))
+    return native.call_pure(trace, convert, *args, **keywords)
+
+
+def _pow(trace: Trace, base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return operators.binary(trace, "pow", base, exp)
+    return native.call_pure(trace, pow, base, exp, mod)
 
 
 def _numeric(function: Any, trace: Trace, first: Any = 0, /, *others: Any) -> Any:
@@ -338,20 +394,25 @@ _HANDLERS: dict[Any, Handler] = {
     hasattr: lambda trace, x, name: attributes.get_or(trace, x, name, MISSING) is not MISSING,
     id: _id,
     isinstance: _isinstance,
-    iter: operators.iterate,
+    iter: _iter,
     len: operators.length,
     list: _list,
     map: partial(_with_newer_keywords, map, polyfills.map_),
-    pow: partial(_binary, "pow", False),
+    pow: _pow,
     setattr: attributes.set,
-    sorted: _sorted,
+    sorted: native.sort,
     sum: _sum,
     super: lambda trace, kind, instance: attributes.Super(kind, instance),
     tuple: lambda trace, x=(): tuple(operators.items_of(trace, x)),
     type: lambda trace, x: range if type(x) is DynamicSequence else x.__class__,
     vars: lambda trace, x: attributes.get(trace, x, "__dict__"),
     defaultdict: _defaultdict,
-    dict.fromkeys: _from_keys,
+    deque: _deque,
+    **{each.fromkeys: partial(_from_keys, each) for each in (dict, OrderedDict)},
+    **{each: partial(_text, each) for each in (format, str, repr)},
+    **standard_library.HANDLERS,
+    itertools.groupby: _groupby,
+    MappingProxyType: _read_only,
     functools.reduce: partial(_with_newer_keywords, functools.reduce, polyfills.reduce),
     math.pow: _float_power,
     operator.delitem: lambda trace, x, key: operators.set_item(trace, x, key, MISSING),

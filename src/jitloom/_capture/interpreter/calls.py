@@ -17,9 +17,17 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from jitloom._capture.directives import Converted, is_ignored, is_left_as_python
+from jitloom._capture.directives import CONSTANT_MARK, Converted, is_ignored, is_left_as_python
 from jitloom._capture.front_end import FrontEnd
-from jitloom._capture.interpreter import attributes, builtins, expressions, native, statements
+from jitloom._capture.interpreter import (
+    attributes,
+    builtins,
+    expressions,
+    native,
+    polyfills,
+    standard_library,
+    statements,
+)
 from jitloom._capture.interpreter.frames import Closure, Frame, Runner, exhaust, resumable
 from jitloom._capture.interpreter.source import (
     FunctionNode,
@@ -129,7 +137,12 @@ def _call_function(trace: Trace, function: Any, args: Any, keywords: dict[str, A
     if made is not MISSING:
         trace.env.guard_object(function)
         return made
-    if type(function) is attributes.CACHED:
+    is_cached = type(function) is attributes.CACHED
+    if is_cached or vars(function).get(CONSTANT_MARK):
+        made = standard_library.call_in_guards(trace, function, args, keywords)
+        if made is not MISSING:
+            return made
+    if is_cached:
         raise GraphBreak(f"it calls {function.__qualname__}, which has a cache")
     if (made := call_generated(trace, function, args, keywords)) is not MISSING:
         return made
@@ -284,21 +297,36 @@ def _construct_natively(
 def call_generated(
     trace: Trace, function: FunctionType, args: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
-    """Run the sourceless constructor of a named tuple or a dataclass. Else gives `MISSING`."""
+    """Run a sourceless method of a named tuple or a dataclass. Else gives `MISSING`."""
     if not args or not function.__code__.co_filename.startswith("<"):
         return MISSING
     if function.__name__ == "__new__" and hasattr(args[0], "_fields"):
         return attempt(function, *args, **keywords)
-    if function.__name__ == "__init__" and dataclasses.is_dataclass(args[0]):
+    if function.__code__.co_qualname == "__create_fn__.<locals>.__init__":
+        trace.env.guard_object(function)
         return _initialise_dataclass(trace, function, args, keywords)
+    if function.__code__.co_qualname == "__create_fn__.<locals>.__eq__":
+        trace.env.guard_object(function)
+        fields = dataclasses.fields(_dataclass_of(function, args[0]))
+        names = tuple([each.name for each in fields if each.compare])
+        return trace.inline(polyfills.are_equal_records, names, *args, **keywords)
     return MISSING
+
+
+def _dataclass_of(method: FunctionType, instance: Any) -> Any:
+    """The class that it was generated for, which may hold a wrapper in its place."""
+    for kind in type(instance).__mro__:
+        own = vars(kind).get(method.__name__)
+        if "__dataclass_fields__" in vars(kind) and own and inspect.unwrap(own) is method:
+            return kind
+    raise GraphBreak(f"the source of {method.__qualname__} is not available")
 
 
 def _initialise_dataclass(
     trace: Trace, init: FunctionType, args: Sequence[Any], keywords: dict[str, Any]
 ) -> None:
     instance, signature = args[0], inspect.signature(init)
-    kind: Any = next(each for each in type(instance).__mro__ if vars(each).get("__init__") is init)
+    kind = _dataclass_of(init, instance)
     given = attempt(signature.bind, *args, **keywords).arguments
     store = attributes.set_plainly if kind.__dataclass_params__.frozen else attributes.set
     stored = {each.name for each in dataclasses.fields(kind)}

@@ -11,7 +11,7 @@ from jitloom._capture.interpreter import attributes, native, operators
 from jitloom._capture.interpreter.frames import Closure, Frame, resumable
 from jitloom._capture.program.numbers import OPERATORS, Condition, Number
 from jitloom._capture.tracer.control_flow import branch, split
-from jitloom._capture.tracer.values import MISSING, Raised, attempt
+from jitloom._capture.tracer.values import MISSING, Raised
 from jitloom._engine.ir.capture import GraphBreak
 
 
@@ -186,10 +186,9 @@ def _formatted(frame: Frame, node: Any) -> Any:
     spec = evaluate(frame, node.format_spec) if node.format_spec else ""
 
     def text(option: Any) -> Any:
-        value = native.concrete(frame.trace, option)
         if node.conversion in _CONVERSIONS:
-            value = _CONVERSIONS[node.conversion](value)
-        return attempt(format, value, native.concrete(frame.trace, spec))
+            option = native.text_of(frame.trace, _CONVERSIONS[node.conversion], option)
+        return native.text_of(frame.trace, format, option, native.concrete(frame.trace, spec))
 
     return split(frame.trace, given, text)
 

@@ -145,6 +145,12 @@ class Frame:
             self.trace.env.globals(self.function.__globals__)[name] = value
 
 
+def being_handled(trace: Trace) -> Any:
+    """The error whose handler is running, if the captured function has caught one."""
+    frames: list[Any] = trace.frames
+    return next((each.handling[-1] for each in reversed(frames) if each.handling), None)
+
+
 class Closure(Internal):
     """A function that interpreted code has defined."""
 
@@ -157,6 +163,8 @@ class Closure(Internal):
         frame.scope.outlives_return = True
         self.frame, self.definition = frame, analysed(node)
         self.__name__ = self.__qualname__ = getattr(node, "name", "<lambda>")
+        self.__doc__ = None if isinstance(node, ast.Lambda) else ast.get_docstring(node, False)
+        self.__module__ = frame.function.__globals__.get("__name__", "")
         own = node.args
         self.__defaults__ = tuple(map(evaluate, own.defaults))
         pairs = zip(own.kwonlyargs, own.kw_defaults, strict=True)
@@ -188,6 +196,12 @@ class Resumable(Internal, Generator[Any, Any, Any]):
         except GraphBreak as error:
             error.where = error.where or trace.recorder.where()
             raise
+        except Raised as raised:
+            if not isinstance(raised.error, StopIteration):
+                raise
+            leaked = RuntimeError("generator raised StopIteration")
+            leaked.__cause__ = raised.error
+            raise Raised(trace.effects.register(leaked), is_exact=True) from None
         finally:
             del trace.frames[depth:]
 
@@ -196,7 +210,22 @@ class Resumable(Internal, Generator[Any, Any, Any]):
 
     def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
         error = error if value is None else value
-        return self._resume(self._runner.throw, error if type(error) is Raised else Raised(error))
+        if type(error) is not Raised:
+            made = self._trace.call(error) if isinstance(error, type) else error
+            error = Raised(made, is_exact=True)  # one that is not has been poisoned already
+        return self._resume(self._runner.throw, error)
+
+    def close(self) -> None:
+        try:
+            self.throw(GeneratorExit)
+        except StopIteration as stop:
+            if stop.value is not None:  # which each Python treats in its own way
+                raise GraphBreak("a generator returns a value when it is closed") from None
+        except Raised as raised:
+            if not isinstance(raised.error, GeneratorExit):
+                raise
+        else:
+            raise RuntimeError("generator ignored GeneratorExit")
 
 
 def resumable(trace: Trace, runner: Iterator[Any], frame: Frame | None = None) -> Resumable:

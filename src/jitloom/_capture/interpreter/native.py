@@ -5,19 +5,27 @@ A function or method that is written in C and has no handler runs only if it is 
 
 from __future__ import annotations
 
+import bisect
 import enum
 import operator
 import re
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import ItemsView, Iterator, KeysView, Sequence, ValuesView
 from functools import partial, reduce
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
 
-from jitloom._capture.interpreter import attributes, operators
+from jitloom._capture.interpreter import attributes, operators, polyfills
 from jitloom._capture.interpreter.source import is_ours
 from jitloom._capture.program.numbers import Number, is_number, is_same, numbers_in
 from jitloom._capture.tracer import branch_state, control_flow
@@ -32,6 +40,8 @@ from jitloom._capture.tracer.values import (
     attempt,
     is_constant,
     is_engine_object,
+    is_written_in_python,
+    lookup,
     stacked_in,
 )
 from jitloom._engine.ir.capture import GraphBreak
@@ -42,7 +52,7 @@ _DICT_VIEWS = KeysView, ValuesView, ItemsView
 
 
 def is_builtin(kind: type) -> bool:
-    return kind.__module__ in ("builtins", "numpy") or kind is OrderedDict
+    return kind.__module__ in ("builtins", "numpy") or kind in (OrderedDict, deque)
 
 
 def _is_code(value: Any) -> bool:
@@ -88,7 +98,7 @@ def concrete(
     if kind is DynamicSequence and not value.is_iterator:
         return operators.as_range(trace, value)
     if trace.env.source_of(value) is None:
-        if isinstance(value, np.ndarray | BaseException):
+        if isinstance(value, np.ndarray | BaseException | re.Match):
             return trace.poison.check(value)
         if kind is DynamicSequence or isinstance(value, Iterator):
             return map(inner, operators.iterate(trace, value))
@@ -243,6 +253,8 @@ def call_function(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -
     if isinstance(function, weakref.ref) and trace.env.source_of(function) is None:
         return function()
     is_getter = isinstance(function, operator.attrgetter | operator.itemgetter)
+    if isinstance(function, operator.methodcaller) and trace.env.source_of(function) is None:
+        return _call_named(trace, function, *args)
     if not is_getter and not _is_pure(function, len(args)):
         raise GraphBreak(f"it calls {getattr(function, '__qualname__', type(function).__name__)}")
     trace.env.guard_object(function)
@@ -251,6 +263,8 @@ def call_function(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -
 
 def _is_pure(function: Any, arguments: int) -> bool:
     if isinstance(function, type) and issubclass(function, BaseException | np.generic | enum.Enum):
+        return True
+    if function is bisect.bisect_left or function is bisect.bisect_right:
         return True
     if isinstance(function, np.ufunc):
         return arguments <= function.nin  # any more would be written to
@@ -274,6 +288,12 @@ def _get(trace: Trace, getter: Any, owner: Any) -> Any:
 
     _, keys = getter.__reduce__()
     return part(keys[0]) if len(keys) == 1 else tuple(map(part, keys))
+
+
+def _call_named(trace: Trace, caller: Any, owner: Any) -> Any:
+    make, args = caller.__reduce__()
+    name, *args = *getattr(make, "args", ()), *args
+    return trace.call(attributes.get(trace, owner, name), *args, **getattr(make, "keywords", {}))
 
 
 def allocate(trace: Trace, new: Any, kind: type, /, *args: Any, **keywords: Any) -> Any:
@@ -316,22 +336,61 @@ def call_method(trace: Trace, method: Any, own: Any, /, *args: Any, **keywords: 
         if not isinstance(args[0], owner):
             return NotImplemented
         return operators.of_builtins(trace, name.strip("_"), own, *args)
+    if (written := _polyfill_of_copying(method, own)) is not None:
+        return trace.inline(written, own, *args)
     if name == "__init__" and trace.env.source_of(own) is None:
         if owner is object or issubclass(owner, BaseException):
             return attempt(method, own, *args, **keywords)
         name = "update" if issubclass(owner, dict) else "extend" if owner is list else name
     if owner is slice and name == "indices":
         return _indices(trace, own, *args)
-    if issubclass(owner, dict | set | frozenset):
+    if issubclass(owner, dict | set | frozenset | MappingProxyType):
         return _of_mapping(trace, owner, name, operators.realized(trace, own), args, keywords)
     if owner in (list, tuple):
         return _of_sequence(trace, owner, name, own, args, keywords)
     is_new = trace.env.source_of(own) is None
+    if type(own) is deque and is_new and name in _OF_DEQUE:
+        return _of_deque(trace, name, own, *args)
     is_pure = is_constant(own) or (is_new and isinstance(own, re.Match | BaseException))
     if is_pure or (owner is np.ndarray and name in _OF_NUMPY):
         own = concrete(trace, own) if owner is np.ndarray else own
-        return call_pure(trace, method.__get__(own), *args, **keywords)
+        return call_pure(trace, partial(method, own), *args, **keywords)
     raise GraphBreak(f"it calls {owner.__name__}.{name}, which cannot be looked into")
+
+
+def _polyfill_of_copying(method: Any, own: Any) -> Any:
+    """For `__reduce__` and its kin, by which `copy` takes an object apart."""
+    if method not in _COPYING:
+        return None
+    kind = own.__class__
+    base = next(each for each in kind.__mro__ if not is_written_in_python(each))
+    has_slots = any(vars(each).get("__slots__") for each in kind.__mro__)
+    is_known = base in (object, dict, list, tuple, set, frozenset, OrderedDict)
+    if not is_known or has_slots or hasattr(kind, "__getnewargs_ex__"):
+        is_own = method is object.__reduce_ex__ and type(kind.__reduce__) is FunctionType
+        return _COPYING[method] if is_own else None
+    return _COPYING[method]
+
+
+_COPYING: dict[Any, Any] = {
+    object.__reduce_ex__: polyfills.reduce_object,
+    object.__getstate__: polyfills.state_of,
+    set.__reduce__: polyfills.reduce_set,
+    frozenset.__reduce__: polyfills.reduce_set,
+    OrderedDict.__reduce__: polyfills.reduce_ordered,
+}
+_OF_DEQUE = frozenset(
+    """append appendleft clear copy extend extendleft pop popleft reverse rotate""".split()  # noqa: SIM905
+)
+
+
+def _of_deque(trace: Trace, name: str, own: deque[Any], *args: Any) -> Any:
+    trace.check_resumable(own)  # no phi merges its states
+    if name in ("extend", "extendleft"):
+        args = (operators.items_of(trace, *args),)
+    elif name == "rotate":
+        args = concrete(trace, args)
+    return trace.track_new(attempt(getattr(own, name), *args))
 
 
 def _indices(trace: Trace, bounds: slice, extent: Any) -> tuple[Any, ...]:
@@ -354,6 +413,7 @@ def _of_mapping(
     if name not in _READING:
         will_mutate(trace, own)
     if name in _WITH_A_KEY:
+        trace.env.note_key(own, args[0])
         args = operators.key(trace, args[0]), *args[1:]
     elif issubclass(owner, dict):
         args = [entries(trace, each) for each in args]
@@ -391,7 +451,37 @@ def _of_sequence(
     own = operators.realized(trace, own)
     if name in ("insert", "pop") and args:
         args = trace.recorder.specialize(operators.index(trace, args[0])), *args[1:]
-    elif name in ("index", "count", "remove", "sort", "__contains__"):
+    elif name == "sort":
+        own[:] = sort(trace, own, *args, **keywords)
+        return None
+    elif name in ("index", "count", "remove", "__contains__"):
         own = concrete(trace, own, is_changed=name not in _READING)
         args, keywords = concrete(trace, (args, keywords))
     return trace.track_new(attempt(getattr(owner, name), own, *args, **keywords))
+
+
+def sort(trace: Trace, items: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
+    """`sorted`."""
+    items = operators.items_of(trace, items)
+    ranks = concrete(trace, items if key is None else [trace.call(key, x) for x in items])
+    order = attempt(sorted, range(len(items)), key=ranks.__getitem__, reverse=bool(reverse))
+    return trace.effects.register([items[n] for n in order])
+
+
+def text_of(trace: Trace, convert: Any, value: Any, spec: Any = "") -> Any:
+    """`convert` is `format`, `str`, `repr` or `ascii`. Each of the first falls back on the next."""
+    is_native = trace.is_constant(value) or isinstance(value, TensorBase)
+    names = () if is_native else _TEXT_METHODS.get(convert, ())
+    for name in names[: 1 if spec else None]:
+        if (bound := attributes.special_method(trace, value, name)) is not None:
+            return trace.call(bound, *([spec] if name == "__format__" else []))
+        if lookup(type(value), name) is not vars(object)[name]:
+            break
+    return call_pure(trace, convert, value, *([spec] if convert is format else []))
+
+
+_TEXT_METHODS: dict[Any, tuple[str, ...]] = {
+    format: ("__format__", "__str__", "__repr__"),
+    str: ("__str__", "__repr__"),
+    repr: ("__repr__",),
+}

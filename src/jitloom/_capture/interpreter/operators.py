@@ -6,7 +6,7 @@ import itertools
 import operator
 import re
 import sys
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import ItemsView, Iterator, KeysView, Set
 from functools import partial
 from types import FunctionType, MappingProxyType, MethodType
@@ -17,7 +17,7 @@ import numpy as np
 from jitloom._capture.interpreter import attributes, native, polyfills
 from jitloom._capture.program.numbers import BindingTime, Condition, Host, Number, is_number
 from jitloom._capture.tracer.control_flow import branch, is_option, split
-from jitloom._capture.tracer.guarded_dict import GuardedDict
+from jitloom._capture.tracer.guarded_dict import GuardedDict, IndexedContainer
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
     MISSING,
@@ -111,6 +111,8 @@ def _are_equal(trace: Trace, a: Any, b: Any) -> Any:
         raise GraphBreak("it compares a sequence whose length depends on data")
     if any(all(isinstance(each, kind) for each in pair) for kind in (list, tuple)):
         return trace.inline(polyfills.are_equal, a, b)
+    if all(each.__class__ is dict for each in pair):
+        return trace.inline(polyfills.are_equal_dicts, a, b)
     if type(a) is MethodType and type(b) is MethodType:
         same = identical(trace, a.__func__, b.__func__), identical(trace, a.__self__, b.__self__)
         return trace.recorder.calculate("both", *same)
@@ -252,6 +254,8 @@ def length(trace: Trace, value: Any) -> Any:
         return split(trace, value, partial(length, trace))
     if type(value) is DynamicSequence:
         return value.length
+    if type(value) is IndexedContainer:
+        return len(value)
     if (stacked := stacked_in(value)) is not None:
         trace.poison.check(value)
         return stacked.tensor._stored.type.shape[0]
@@ -295,6 +299,9 @@ def get_builtin_item(trace: Trace, owner: Any, where: Any) -> Any:
         return row
     if type(owner) is DynamicSequence:
         raise GraphBreak("it takes an item of a range whose length depends on data")
+    if type(owner) is IndexedContainer:
+        return attempt(owner.__getitem__, where)
+    trace.env.note_key(owner, where)
     missing = attributes.special_method(trace, owner, "__missing__")
     owner = realized(trace, owner)
     if isinstance(owner, list | tuple):
@@ -303,6 +310,8 @@ def get_builtin_item(trace: Trace, owner: Any, where: Any) -> Any:
             return _one_of(trace, owner, where)
         base: Any = list if isinstance(owner, list) else tuple
         return trace.track_new(attempt(base.__getitem__, owner, trace.recorder.specialize(where)))
+    if type(owner) is deque:
+        return attempt(owner.__getitem__, trace.recorder.specialize(_position(trace, where)))
     if isinstance(owner, dict | MappingProxyType):
         base, where = _dict_base(owner), key(trace, where)
         if missing is not None and not attempt(base.__contains__, owner, where):
@@ -347,8 +356,12 @@ def set_item(trace: Trace, owner: Any, where: Any, value: Any) -> None:
 
 
 def set_builtin_item(trace: Trace, owner: Any, where: Any, value: Any = MISSING) -> None:
+    if type(owner) is IndexedContainer:
+        owner[where] = value
+        return
+    trace.env.note_key(owner, where)
     owner = realized(trace, owner)
-    if isinstance(owner, list):
+    if isinstance(owner, list | deque):
         where = trace.recorder.specialize(_position(trace, where))
         if type(where) is slice and value is not MISSING:
             value = items_of(trace, value)
@@ -371,6 +384,9 @@ def contains(trace: Trace, owner: Any, item: Any) -> Condition:
         return split(trace, item, partial(contains, trace, owner))
     if (bound := attributes.special_method(trace, owner, "__contains__")) is not None:
         return truth(trace, trace.call(bound, item))
+    if type(owner) is IndexedContainer:
+        return item in owner
+    trace.env.note_key(owner, item)
     is_varying = type(item) is Number and item.binding_time is not BindingTime.GUARDED
     if isinstance(owner, dict | set | frozenset) and not is_varying:
         owner = realized(trace, owner)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copyreg
 import math
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -80,6 +82,43 @@ def filter_(function: Callable[[Any], Any] | None, items: Iterable[Any]) -> Iter
     return (item for item in items if (item if function is None else function(item)))
 
 
+def filterfalse(function: Callable[[Any], Any] | None, items: Iterable[Any]) -> Iterator[Any]:
+    return (item for item in items if not (item if function is None else function(item)))
+
+
+def starmap(function: Any, items: Iterable[Any]) -> Iterator[Any]:
+    return (function(*args) for args in items)
+
+
+def compress(data: Iterable[Any], selectors: Iterable[Any]) -> Iterator[Any]:
+    return (item for item, is_kept in zip(data, selectors, strict=False) if is_kept)
+
+
+def takewhile(function: Any, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        if not function(item):
+            return
+        yield item
+
+
+def dropwhile(function: Any, items: Iterable[Any]) -> Iterator[Any]:
+    is_dropping = True
+    for item in items:
+        is_dropping = is_dropping and bool(function(item))
+        if not is_dropping:
+            yield item
+
+
+def until(function: Any, sentinel: Any) -> Iterator[Any]:
+    while not ((item := function()) is sentinel or sentinel == item):
+        yield item
+
+
+def count_elements(counts: Any, items: Iterable[Any]) -> None:
+    for item in items:
+        counts[item] = counts.get(item, 0) + 1
+
+
 def divmod_(a: Any, b: Any) -> tuple[Any, Any]:
     return a // b, a % b
 
@@ -98,6 +137,27 @@ def are_equal(a: Any, b: Any) -> bool:
         if not (x is y or x == y):
             return False
     return True
+
+
+def are_equal_dicts(a: Any, b: Any) -> bool:
+    if len(a) != len(b):
+        return False
+    for key, x in a.items():  # noqa: SIM110
+        if not (key in b and (x is b[key] or x == b[key])):
+            return False
+    return True
+
+
+def are_equal_records(names: tuple[str, ...], a: Any, b: Any) -> Any:
+    """A dataclass's `__eq__`."""
+    if a.__class__ is not b.__class__:
+        return NotImplemented
+    if sys.version_info < (3, 13):
+        return [getattr(a, name) for name in names] == [getattr(b, name) for name in names]
+    result = True
+    for name in () if a is b else names:
+        result = result and getattr(a, name) == getattr(b, name)
+    return result
 
 
 def by_position(sequence: Any) -> Iterator[Any]:
@@ -124,3 +184,26 @@ def cached_property(descriptor: Any, instance: Any, owner: Any = None) -> Any:
         return descriptor
     value = vars(instance)[descriptor.attrname] = descriptor.func(instance)
     return value
+
+
+def reduce_object(obj: Any, protocol: int) -> Any:
+    kind = type(obj)
+    if kind.__reduce__ is not object.__reduce__ or protocol < 2:
+        return obj.__reduce__()
+    args = obj.__getnewargs__() if hasattr(kind, "__getnewargs__") else ()
+    items = iter(obj) if isinstance(obj, list) else None
+    pairs = iter(obj.items()) if isinstance(obj, dict) else None
+    return copyreg.__newobj__, (kind, *args), obj.__getstate__(), items, pairs  # type: ignore[attr-defined]
+
+
+def state_of(obj: Any) -> Any:
+    return getattr(obj, "__dict__", None) or None
+
+
+def reduce_set(obj: Any) -> Any:
+    return type(obj), (list(obj),), state_of(obj)
+
+
+def reduce_ordered(obj: Any) -> Any:
+    state = None if type(obj) is OrderedDict else obj.__getstate__()
+    return type(obj), (), state, None, iter(obj.items())

@@ -6,6 +6,7 @@ import ast
 import importlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -14,6 +15,7 @@ from jitloom._capture.interpreter.frames import (
     Closure,
     Frame,
     Runner,
+    being_handled,
     choose,
     exhaust,
     returning,
@@ -60,7 +62,7 @@ def _run(frame: Frame, node: ast.stmt) -> Runner:
             for target in node.targets:
                 expressions.assign(frame, target, value)
         case ast.AnnAssign(value=ast.expr() as given):
-            expressions.assign(frame, node.target, evaluate(given))
+            expressions.assign(frame, node.target, (yield from _value(frame, given)))
         case ast.AugAssign():
             expressions.update(frame, node)
         case ast.If():
@@ -154,8 +156,10 @@ def _imported(frame: Frame, name: str) -> Any:
 
 def run_raise(frame: Frame, node: ast.Raise) -> NoReturn:
     if node.exc is None:
-        error = frame.handling[-1] if frame.handling else RuntimeError("nothing to raise")
-        raise Raised(error, is_exact=bool(frame.handling))
+        error = being_handled(frame.trace)
+        if error is None:
+            raise GraphBreak("it raises again an error that was caught outside it")
+        raise Raised(error, is_exact=True)
     try:
         error = expressions.evaluate(frame, node.exc)
     except GraphBreak:
@@ -163,7 +167,39 @@ def run_raise(frame: Frame, node: ast.Raise) -> NoReturn:
             raise
         _raise_without_message(expressions.evaluate(frame, node.exc.func), node.exc)
     error = frame.trace.call(error) if isinstance(error, type) else error
+    if node.cause is not None:
+        cause = expressions.evaluate(frame, node.cause)
+        cause = frame.trace.call(cause) if isinstance(cause, type) else cause
+        attributes.set_plainly(frame.trace, error, "__cause__", cause)
     raise Raised(error, is_exact=frame.code.co_filename != polyfills.__file__)
+
+
+def _chain(frame: Frame, error: BaseException, earlier: BaseException | None) -> None:
+    """Give `error` its `__context__`, unless it has one. The interpreter's own do not count."""
+    is_new = frame.trace.env.source_of(error) is None and error is not earlier
+    if is_new and (error.__context__ is None or type(error.__context__) is Raised):
+        error.__context__ = earlier
+
+
+@contextmanager
+def _handling(frame: Frame, error: BaseException) -> Iterator[None]:
+    _chain(frame, error, being_handled(frame.trace))
+    frame.handling.append(frame.trace.track_new(error))
+    try:
+        yield
+    except Raised as raised:
+        _chain(frame, raised.error, error)
+        raise
+    finally:
+        frame.handling.pop()
+
+
+def _owing_cleanup(frame: Frame, runner: Runner) -> Runner:
+    frame.trace.cleanups += 1
+    try:
+        yield from runner
+    finally:
+        frame.trace.cleanups -= 1
 
 
 def run_assert(frame: Frame, node: ast.Assert) -> None:
@@ -193,12 +229,13 @@ def run_try(frame: Frame, node: ast.Try) -> Runner:
     frame.scope.outlives_return = True
     pending = None
     try:
-        yield from _try_and_handle(frame, node)
+        yield from _owing_cleanup(frame, _try_and_handle(frame, node))
     except Raised as raised:
         pending = raised
     status = frame.scope[STATUS]
     frame.set(STATUS, Status.NORMAL)
-    yield from run_block(frame, node.finalbody)
+    with nullcontext() if pending is None else _handling(frame, pending.error):
+        yield from run_block(frame, node.finalbody)
     if frame.scope[STATUS] is not Status.NORMAL:
         raise GraphBreak("it leaves a `finally` block by `return`, `break` or `continue`")
     frame.set(STATUS, status)
@@ -211,8 +248,7 @@ def _try_and_handle(frame: Frame, node: ast.Try) -> Runner:
         yield from _watched_body(frame, node)
     except Raised as raised:
         error = raised.error
-        if not raised.is_exact:
-            frame.trace.poison.mark(error, "an error whose message may differ from Python's")
+        _poison_if_inexact(frame, raised)
         handler = next((each for each in node.handlers if _catches(frame, each, error)), None)
         if handler is None:
             raise
@@ -220,13 +256,15 @@ def _try_and_handle(frame: Frame, node: ast.Try) -> Runner:
         return (yield from unless_exited(frame, partial(run_block, frame, node.orelse)))
     if handler.name:
         frame.store(handler.name, error)
-    frame.handling.append(error)
-    try:
+    with _handling(frame, error):
         yield from run_block(frame, handler.body)
-    finally:
-        frame.handling.pop()
     if handler.name:
         frame.store(handler.name, MISSING)
+
+
+def _poison_if_inexact(frame: Frame, raised: Raised) -> None:
+    if not raised.is_exact:
+        frame.trace.poison.mark(raised.error, "an error whose message may differ from Python's")
 
 
 def _watched_body(frame: Frame, node: ast.Try) -> Runner:
@@ -253,9 +291,11 @@ def run_with(frame: Frame, items: list[ast.withitem], body: list[ast.stmt]) -> R
     try:
         if items[0].optional_vars is not None:
             expressions.assign(frame, items[0].optional_vars, entered)
-        yield from run_with(frame, items[1:], body)
+        yield from _owing_cleanup(frame, run_with(frame, items[1:], body))
     except Raised as raised:
-        swallows = trace.call(leave, type(raised.error), raised.error, None)
+        _poison_if_inexact(frame, raised)
+        with _handling(frame, raised.error):
+            swallows = trace.call(leave, type(raised.error), raised.error, None)
         if not trace.recorder.specialize(operators.truth(trace, swallows)):
             raise
     else:

@@ -129,18 +129,19 @@ class Assume:
 
 @dataclass(eq=False)
 class Warn:
-    """An op's warning, given as if from the user's line."""
+    """A warning, given as if from the user's line."""
 
     message: str
     filename: str
     line: int
     globals: dict[str, Any]
+    category: type[Warning] = UserWarning
 
     def give(self) -> None:
         module, seen = self.globals.get("__name__"), "__warningregistry__"
         registry = self.globals.setdefault(seen, {})
         warnings.warn_explicit(
-            self.message, UserWarning, self.filename, self.line, module, registry
+            self.message, self.category, self.filename, self.line, module, registry
         )
 
 

@@ -8,13 +8,14 @@ extents are specialized on, and which become symbolic.
 
 from __future__ import annotations
 
+import gc
 import operator
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 from weakref import ref
 
@@ -31,7 +32,12 @@ from jitloom._capture.program.numbers import (
     array_type,
     numbers_in,
 )
-from jitloom._capture.tracer.guarded_dict import GuardedDict, GuardedSlots
+from jitloom._capture.tracer.guarded_dict import (
+    GuardedContext,
+    GuardedDict,
+    GuardedSlots,
+    IndexedContainer,
+)
 from jitloom._capture.tracer.poison import Poison
 from jitloom._capture.tracer.recorder import Recorder, opaque_grad_fn
 from jitloom._capture.tracer.side_effects import SideEffects
@@ -63,6 +69,8 @@ class ValueProfile:
 
     seen: dict[Hashable, Any] = field(default_factory=dict)
     changing: set[Hashable] = field(default_factory=set)
+    indexed: dict[Hashable, bool] = field(default_factory=dict)
+    """The lists and dicts with a key that changes, and whether an `IndexedContainer` serves."""
 
     def has_changed(self, path: Hashable, value: Any) -> bool:
         if repr(self.seen.setdefault(path, value)) != repr(value):
@@ -109,6 +117,12 @@ class Environment:
         self.guards = Guards()
         self.arrays: dict[Source, Edge] = {}
         self.numbers: dict[Source, Number] = {}
+        self.inputs: dict[Number, Source] = {}
+        """The ints among `numbers` that are no extents."""
+        self.indexed: list[Hashable] = []
+        """The paths of its `IndexedContainer`s."""
+        self.has_new_keys = False
+        """Whether another capture would have more of them."""
         self.poison = Poison(self.source_of)
         self.proxies: list[TensorProxy] = []
         self.copies: list[tuple[Source, Any, Any]] = []
@@ -177,8 +191,18 @@ class Environment:
         self._require_type(value, source)
         hint = value if type(value) is int else float(value)
         binding_time = self.policy.binding_time or BindingTime.GUARDED
-        self.numbers[source] = self.recorder.number(hint, binding_time)
-        return self.numbers[source]
+        self.numbers[source] = number = self.recorder.number(hint, binding_time)
+        if type(value) is int:
+            self.inputs[number] = source
+        return number
+
+    def note_key(self, container: Any, key: Any) -> None:
+        """Call this before a list or a dict is used at `key`, which may then be specialized."""
+        is_input = type(key) is Number and key in self.inputs
+        source = self.source_of(container) if is_input else None
+        is_plain = source is not None and type(self.real(container)) in (list, dict)
+        if source is not None and is_plain and source.path not in self.profile.indexed:
+            self.profile.indexed[source.path] = self.has_new_keys = True
 
     def _is_fixed(self, value: Any) -> bool:
         is_opaque = is_engine_object(value) or value is LOCK
@@ -193,6 +217,17 @@ class Environment:
             items = self._items(value, source)
             is_same = all(map(operator.is_, items, value))
             return self._noted(value, value if is_same else tuple.__new__(kind, items), source)
+        if (
+            kind in (list, dict)
+            and self.policy.finds_counters
+            and self.profile.indexed.get(source.path)
+        ):
+            self.indexed.append(source.path)
+            return self._register(value, IndexedContainer(self, value, source), source)
+        if kind is MappingProxyType and type(inner := _behind(value)) in _DICTS:
+            code = f"{self.guards.constant(_behind)}({source.name})"
+            fetched = self.guards.fetch(source, "mapping", code, source.description)
+            return self._noted(value, MappingProxyType(self.wrap(inner, fetched)), source)
         if kind is list:
             copy: Any = self._register(value, [], source)  # first, since it may contain itself
             copy += self._items(value, source)
@@ -246,6 +281,9 @@ class Environment:
     def slots(self, obj: Any) -> GuardedDict:
         return self._view(self._slots, obj)
 
+    def context(self, variable: Any) -> GuardedDict:
+        return self._view(self._context, variable)
+
     def dict_part(self, obj: Any) -> GuardedDict:
         """The items of an instance of a subclass of dict, whatever methods that overrides."""
         return self._view(self._dict_part, obj)
@@ -272,6 +310,9 @@ class Environment:
     def _slots(self, real: Any, source: Source) -> GuardedDict:
         return GuardedSlots(self, real, source, separator=".")
 
+    def _context(self, real: Any, source: Source) -> GuardedDict:
+        return GuardedContext(self, real, source, separator=".")
+
     def _dict_part(self, real: Any, source: Source) -> GuardedDict:
         base = OrderedDict if isinstance(real, OrderedDict) else dict
         code = f"dict({self.guards.constant(base)}.items({source.name}))"
@@ -286,6 +327,17 @@ class Environment:
             self._register(real, GuardedDict(self, real, source, separator=""), source)
         view: GuardedDict = self._by_real[id(real)].proxy
         return view
+
+    def has_written(self, real: dict[Any, Any]) -> bool:
+        return any(view.writes for view in self.dicts if view.real is real)
+
+    def has_effects(self) -> bool:
+        """Whether the function has so far changed any external object, or drawn random numbers."""
+        return (
+            any(view.writes for view in self.dicts)
+            or any(map(_has_changed, self.proxies))
+            or any(list(map(id, now)) != list(map(id, first)) for _, now, first in self.copies)
+        )
 
     def guard_object(self, value: Any) -> None:
         """Guard on the identity of `value`, if it is external."""
@@ -383,6 +435,11 @@ class Environment:
         ]
 
 
+def _behind(view: MappingProxyType[Any, Any]) -> Any:
+    """The mapping that it shows, which the function may also reach and change."""
+    return gc.get_referents(view)[0]
+
+
 def _is_made_once(function: FunctionType) -> bool:
     """Whether it is a top-level function and no closure, whatever name `wraps` has given it."""
     is_ours = is_jitloom_module(function.__module__) and "<" not in function.__qualname__
@@ -405,6 +462,12 @@ class TensorProxy(NamedTuple):
     value: Value
     grad_fn: GradNode
     was_stopped: bool
+
+
+def _has_changed(start: TensorProxy) -> bool:
+    storage = start.proxy._storage
+    is_written = storage is not start.storage or storage.stored is not start.value
+    return is_written or start.proxy._grad_fn is not start.grad_fn
 
 
 def _make_proxy(env: Environment, real: TensorBase, source: Source) -> TensorProxy:

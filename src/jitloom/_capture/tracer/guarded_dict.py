@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 from jitloom._capture.program.guards import Source
+from jitloom._capture.program.numbers import Number
 from jitloom._capture.program.program import SeenKeys
 from jitloom._capture.tracer.values import MISSING, Internal
 from jitloom._engine.ir.capture import GraphBreak
@@ -29,6 +30,8 @@ class GuardedDict(Internal, MutableMapping[Any, Any]):
 
     is_slots = False
     is_writable = True
+    is_replayable = True
+    """Whether a replay can repeat its writes. If not, the function must undo them."""
     always_inputs: frozenset[str] = frozenset()
     """The keys whose numbers are inputs under every policy."""
 
@@ -205,3 +208,97 @@ def _read_slot(obj: object, name: str) -> Any:
         return object.__getattribute__(obj, name)
     except (AttributeError, ValueError):
         return MISSING
+
+
+VALUE = "value"
+"""The only key of a `GuardedContext`."""
+
+
+class GuardedContext(GuardedDict):
+    """The value of a context variable."""
+
+    is_replayable = False
+
+    def _load(self, key: Any) -> Any:
+        guards, source = self.env.guards, self.source
+        code = f"{source.name}.get({guards.constant(MISSING)})"
+        fetched = guards.fetch(source, key, code, source.description)
+        return self._wrap(key, self.real.get(MISSING), fetched)
+
+
+class _GuardedItem(GuardedDict):
+    """The item of a list or a dict whose key is an input of the program."""
+
+    def has(self, key: Number) -> bool:
+        """Whether it was there at the call."""
+        name, code = self.source.name, self.env.inputs[key].name
+        if type(self.real) is list:
+            test = f"-len({name}) <= {code} < len({name})"
+            found = -len(self.real) <= key.hint < len(self.real)
+        else:
+            test, found = f"{code} in {name}", key.hint in self.real
+        reason = f"the keys of {self.source.description} have changed"
+        self.env.guards.require(f"({test}) is {found}", reason)
+        return found
+
+    def _load(self, key: Any) -> Any:
+        if not self.has(key):
+            return MISSING
+        source, of_key = self.source, self.env.inputs[key]
+        code, what = f"{source.name}[{of_key.name}]", f"{source.description}[{of_key.description}]"
+        fetched = self.env.guards.fetch(source, of_key.path, code, what)
+        return self._wrap(key, self.real[key.hint], fetched)
+
+
+class IndexedContainer(Internal):
+    """An external list or dict that is used at one key only, which varies: `cache[self.layer]`.
+
+    Any other use is a graph break, and the capture then starts again with an ordinary proxy.
+    """
+
+    def __init__(self, env: Environment, real: Any, source: Source) -> None:
+        self._items = _GuardedItem(env, real, source)
+        self._key: Number | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._items.real)
+
+    def _refuse(self, *args: Any) -> Any:
+        raise GraphBreak(f"it uses more than one item of {self._items.source.description}")
+
+    __getattr__ = __iter__ = __eq__ = _refuse
+    __hash__ = object.__hash__
+
+    def _checked(self, key: Any, *, is_of_dict: bool = False) -> Any:
+        """Two keys might be equal in a replay."""
+        is_input = type(key) is Number and key in self._items.env.inputs
+        if not is_input or not (self._key is None or self._key is key):
+            self._refuse()
+        if self.__class__ is list and (is_of_dict or not self._items.has(key)):
+            self._refuse()
+        self._key = key
+        return key
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._items[key] if self._checked(key) in self._items else self._refuse()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._items[self._checked(key)] = self._refuse() if value is MISSING else value
+
+    def __contains__(self, key: Any) -> bool:
+        return self._checked(key, is_of_dict=True) in self._items
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self._items.get(self._checked(key, is_of_dict=True), default)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        return self._items.setdefault(self._checked(key, is_of_dict=True), default)
+
+    def __len__(self) -> int:
+        items = self._items
+        if self.__class__ is dict and items.writes:
+            self._refuse()
+        reason = f"the length of {items.source.description} has changed"
+        items.env.guards.require(f"len({items.source.name}) == {len(items.real)}", reason)
+        return len(items.real)

@@ -42,7 +42,7 @@ from jitloom._engine.tensor.tape import STOPPED, GradNode, ancestry
 
 
 class CounterFoundError(Exception):
-    """Restarts a capture that has updated a number which it took for a constant."""
+    """Restarts a capture that took for a constant a number that it updates, or uses as a key."""
 
 
 class _Change(NamedTuple):
@@ -58,6 +58,10 @@ class _Change(NamedTuple):
 
 def finish(trace: Trace, result: Any) -> Program:
     env, outputs = trace.env, Reconstructor(trace)
+    if env.has_new_keys:
+        raise CounterFoundError
+    if trace.cleanups:
+        raise GraphBreak("it abandons a generator inside `with` or `try`")
     changes = [*_in_dicts(env), *_in_lists(env)]
     changes = [each for each in changes if not is_same(each.before, each.after)]
     _look_for_counters(env, changes)
@@ -97,6 +101,8 @@ def _in_dicts(env: Environment) -> Iterator[_Change]:
     for view in list(env.dicts):
         for key, value in view.writes.items():
             before = view.original(key) if value is MISSING else view.loaded.get(key, NOT_CARRIED)
+            if not view.is_replayable and not is_same(before, value):
+                raise GraphBreak(f"it leaves {view.source.description} changed")
             yield _Change(view.source, key, view.paths.get(key), before, value, view.is_slots)
 
 

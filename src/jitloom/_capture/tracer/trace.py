@@ -43,6 +43,8 @@ class Trace(Internal, ABC):
         """The variables of closures that have been guarded, by function and name."""
         self.advanced: list[Iterator[Any]] = []
         """The iterators that interpreted code has advanced, once for each item."""
+        self.cleanups = 0
+        """How many `with` and `finally` blocks have yet to end."""
 
     @abstractmethod
     def call(self, function: Any, /, *args: Any, **keywords: Any) -> Any:

@@ -142,6 +142,7 @@ _BY_IDENTITY = (
     np.ufunc,
     re.Pattern,
     types.BuiltinFunctionType,
+    types.CodeType,
     types.MethodWrapperType,
     types.GenericAlias,
     types.UnionType,

@@ -7,7 +7,7 @@ from jitloom._capture.directives import (
     mark_dynamic,
     not_to_static,
 )
-from jitloom._capture.function import ConversionError, RetraceWarning
+from jitloom._capture.function import ConversionError, FallbackWarning, RetraceWarning
 from jitloom._capture.spec import InputSpec
 from jitloom._jittor.jit.front_end import to_static
 from jitloom._jittor.jit.saving import SavedModule, load, save
