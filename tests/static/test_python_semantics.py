@@ -392,6 +392,12 @@ def shallow_copies(x):
 
 
 @program
+def the_state_of_an_object(x):
+    square = Square(2)
+    return square.__getstate__() is vars(square), str(b"a", encoding="ascii"), list(Kind.__members__)
+
+
+@program
 def deep_copies(x):
     twin = copy.deepcopy(CONFIG)
     twin.side[1]["a"][1].append(4)

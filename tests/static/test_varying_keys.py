@@ -1,4 +1,4 @@
-"""`cache[self.layer]`: one capture serves every key."""
+"""Caches of layers. One capture of `cache[self.layer]` serves every key."""
 
 import pytest
 from both_ways import both_ways, normal, outcome
@@ -80,3 +80,18 @@ def test_two_keys_may_be_equal(to_static):
     converted, cache = to_static(moved), [normal(3, seed=n) for n in range(3)]
     for keys in ((0, 1), (1, 0), (2, 2)):
         yield converted(cache, *keys)
+
+
+@both_ways(traces=2)
+def test_an_empty_list_is_filled(to_static):
+    def attend(x, cache):
+        while len(cache) < 2:
+            cache.append(Layer(x))
+        cache[1].position = cache[1].position * 2
+        return cache[0]
+
+    converted = to_static(attend)
+    for cache in ([], []):
+        for n in range(2):
+            first = converted(normal(3, seed=n), cache)
+            yield first is cache[0], [each.position for each in cache]

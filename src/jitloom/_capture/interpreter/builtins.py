@@ -312,13 +312,13 @@ def _deque(trace: Trace, iterable: Any = (), maxlen: Any = None) -> Any:
 
 
 def _read_only(trace: Trace, mapping: Any) -> Any:
-    if type(mapping) not in (dict, OrderedDict, GuardedDict):
+    if type(mapping) is not GuardedDict:  # or it would hide that the mapping is poisoned
         raise GraphBreak(f"it makes a read-only view of a {mapping.__class__.__name__}")
     return trace.track_new(MappingProxyType(mapping))
 
 
 def _text(convert: Any, trace: Trace, /, *args: Any, **keywords: Any) -> Any:
-    if len(args) == 1 or (convert is format and args):
+    if not keywords and (len(args) == 1 or (convert is format and args)):
         return native.text_of(trace, convert, args[0], *native.concrete(trace, args[1:]))
     return native.call_pure(trace, convert, *args, **keywords)
 

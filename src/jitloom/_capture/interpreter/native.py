@@ -64,6 +64,8 @@ def will_mutate(trace: Trace, value: Any) -> None:
         trace.will_mutate(value)
     elif not is_constant(value) and not isinstance(value, tuple | frozenset):
         trace.check_resumable(value)
+        if type(value) is deque:  # no phi merges its states, but a speculation must notice
+            trace.effects.will_mutate(value)
 
 
 def concrete(
@@ -360,7 +362,7 @@ def call_method(trace: Trace, method: Any, own: Any, /, *args: Any, **keywords: 
 
 def _polyfill_of_copying(method: Any, own: Any) -> Any:
     """For `__reduce__` and its kin, by which `copy` takes an object apart."""
-    if method not in _COPYING:
+    if method not in _COPYING or is_engine_object(own):
         return None
     kind = own.__class__
     base = next(each for each in kind.__mro__ if not is_written_in_python(each))
@@ -385,7 +387,7 @@ _OF_DEQUE = frozenset(
 
 
 def _of_deque(trace: Trace, name: str, own: deque[Any], *args: Any) -> Any:
-    trace.check_resumable(own)  # no phi merges its states
+    will_mutate(trace, own)
     if name in ("extend", "extendleft"):
         args = (operators.items_of(trace, *args),)
     elif name == "rotate":

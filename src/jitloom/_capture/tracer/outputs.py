@@ -45,6 +45,9 @@ class CounterFoundError(Exception):
     """Restarts a capture that took for a constant a number that it updates, or uses as a key."""
 
 
+_ALL = slice(None)
+
+
 class _Change(NamedTuple):
     """A write to an item or a slot of an external object."""
 
@@ -108,6 +111,9 @@ def _in_dicts(env: Environment) -> Iterator[_Change]:
 
 def _in_lists(env: Environment) -> Iterator[_Change]:
     for source, copy, original in env.copies:
+        if type(copy) is list and copy and not original:  # any longer one would grow at each call
+            yield _Change(source, _ALL, None, NOT_CARRIED, list(copy))
+            continue
         if len(copy) != len(original) or (type(copy) is set and copy != original):
             raise GraphBreak(f"it adds to or removes from {source.description}")
         if type(copy) is list:
@@ -128,7 +134,8 @@ def _look_for_counters(env: Environment, changes: list[_Change]) -> None:
 
 def _write(change: _Change, outputs: Reconstructor) -> Write:
     value = None if change.after is MISSING else outputs.of(change.after)
-    return Write(change.owner, outputs.of(change.key), value, change.is_slot)
+    key = Constant(change.key) if change.key is _ALL else outputs.of(change.key)
+    return Write(change.owner, key, value, change.is_slot)
 
 
 def _rebind(trace: Trace, start: TensorProxy) -> Rebind | None:
