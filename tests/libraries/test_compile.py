@@ -35,7 +35,7 @@ TIMM = {
     "cait_xxs24_224": ONE_BLOCK,
     "xcit_nano_12_p16_224": {**ONE_BLOCK, "embed_dim": 16},
     "swin_tiny_patch4_window7_224": {"img_size": 16, "embed_dim": 6, "depths": (2,)},
-    "convnext_atto": {"depths": [1] * 4, "dims": [4] * 4, "patch_size": 2},
+    "convnext_atto": {"depths": [1] * 4, "dims": [4] * 4, "patch_size": 1},
     "densenet121": {"growth_rate": 2, "block_config": (2, 2)},
     "resnet18": {"layers": [1] * 4, "channels": [4] * 4, "stem_type": "deep", "stem_width": 2},
 }

@@ -358,7 +358,7 @@ def test_what_cannot_be_captured_runs_lazily(to_static, impure):
 
 @both_ways(traces=0, lazy=40)
 def test_a_refusal_undoes_what_came_before(to_static):
-    log, meter = [], Meter()
+    log, meter = [0], Meter()
 
     @to_static
     def step(x):

@@ -98,7 +98,8 @@ def cached_functions(x):
 @program
 def partials_and_getters(x):
     upper, add = operator.methodcaller("upper"), operator.methodcaller("__add__", 1)
-    return functools.partial(scaled, shift=0)(x), upper("a"), add(x), operator.not_(())
+    split = operator.methodcaller("split", " ", maxsplit=1)
+    return functools.partial(scaled, shift=0)(x), upper("a"), add(x), split("a b c")
 
 
 @program
@@ -318,7 +319,7 @@ def classes(x):
 @program
 def text_of_objects(x):
     square = Square(2)
-    return f"{square} {square!r:>12} {square!s}", str(square), repr(square), format(square)
+    return f"{square} {square!r:>12} {square!s}", str(square), repr(square), str(b"a", "ascii")
 
 
 @dataclasses.dataclass
@@ -378,7 +379,7 @@ class Kind(enum.Enum):
 
 @program
 def enums(x):
-    return Kind("sum").name, Kind["MEAN"].value, [*Kind], Kind.SUM in (Kind.MEAN,), f"{Kind.SUM}"
+    return Kind("sum").name, Kind["MEAN"].value, [*Kind, *Kind.__members__], f"{Kind.SUM}"
 
 
 CONFIG = Square([1, {"a": (2, [3])}])
@@ -394,7 +395,7 @@ def shallow_copies(x):
 @program
 def the_state_of_an_object(x):
     square = Square(2)
-    return square.__getstate__() is vars(square), str(b"a", encoding="ascii"), list(Kind.__members__)
+    return square.__getstate__(), square.__getstate__() is vars(square)
 
 
 @program
@@ -455,7 +456,7 @@ def comparing_containers(x):
 
 @program
 def strings(x):
-    name = "layer.{}.{kind}".format(3, kind="q")  # noqa: UP032
+    name = "layer.{}.{kind}".format(3, kind="q")
     return name.split("."), "-".join(str(n) for n in x.shape), "%s:%d" % (name, 2)  # noqa: UP031
 
 

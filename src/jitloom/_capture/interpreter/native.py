@@ -294,8 +294,8 @@ def _get(trace: Trace, getter: Any, owner: Any) -> Any:
 
 def _call_named(trace: Trace, caller: Any, owner: Any) -> Any:
     make, args = caller.__reduce__()
-    name, *args = *getattr(make, "args", ()), *args
-    return trace.call(attributes.get(trace, owner, name), *args, **getattr(make, "keywords", {}))
+    made = partial(make, *args)  # `make` is itself a partial if there are keywords
+    return trace.call(attributes.get(trace, owner, made.args[0]), *made.args[1:], **made.keywords)
 
 
 def allocate(trace: Trace, new: Any, kind: type, /, *args: Any, **keywords: Any) -> Any:

@@ -187,7 +187,7 @@ def cached_property(descriptor: Any, instance: Any, owner: Any = None) -> Any:
 
 
 def reduce_object(obj: Any, protocol: int) -> Any:
-    kind = type(obj)
+    kind: Any = type(obj)
     if kind.__reduce__ is not object.__reduce__ or protocol < 2:
         return obj.__reduce__()
     args = obj.__getnewargs__() if hasattr(kind, "__getnewargs__") else ()
