@@ -41,6 +41,8 @@ results = [
     x.t() + new(21, 37), x[:, ::2] + x[:, 10:], x.uint8()[:, ::3].float64()[::-1, ::-1].erf(),
     x.tan().asin().sinh().atanh() % x, x.float64().sin().expm1().log1p(),
 ]
+attended = nn.scaled_dot_product_attention(x, x, x, new(37, 37, dtype="bool"), dropout_p=0.1)
+results += [attended, jt.grad(attended.sqr(), x)]
 for compute in (
     lambda: jt.sync([*results, jt.fft.rfft(x).real]),
     lambda: jt.linalg.inv(new(20, 3, 3)),
@@ -80,6 +82,7 @@ def test_every_kind_of_kernel_compiles(instructions, compiler, tmp_path):
     text = "".join(units(instructions))
     for name in ("gemm", "winograd_conv", "winograd_weight_grad", "fft", "small_matrices", "qr"):
         assert f"    {name}(args" in text
+    assert "    attention_gradient(args" in text
     chosen, source = getattr(host, instructions), tmp_path / "kernels.c"
     # Unless it is an error, a builtin that the target lacks becomes a call of nothing.
     flags = [*(flag for flag in FLAGS if flag != "-w"), "-Werror=implicit-function-declaration"]

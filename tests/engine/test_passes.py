@@ -52,6 +52,7 @@ def update_of_rows():
 
 NEEDING = {
     "sparse_updates": update_of_rows,
+    "fuse_attention": lambda: nn.softmax(normal(20, 8) @ normal(8, 30), 1) @ normal(30, 8),
     "merge_sums": sum_of_sums,
     "accumulate_in_place": gradient_of_slices,
     "select_library_calls": lambda: normal(20, 30) @ normal(30, 40),

@@ -9,6 +9,7 @@ from op_table import OpCase, booleans, check_case, given, normal
 
 import jitloom as jt
 from jitloom import nn
+from jitloom._engine.backends import device_named
 from jitloom._engine.ops import attention as maths
 from jitloom._engine.runtime.flush import clear_plans
 
@@ -116,11 +117,19 @@ def test_attention_shares_a_trace_between_lengths(device, rng):
 
 
 @pytest.mark.parametrize(
-    ("causal", "mask"), [(True, None), (False, None), (False, "padding"), (True, "bias")]
+    ("causal", "mask", "fused"),
+    [
+        (True, None, False),
+        (False, None, False),
+        (False, "padding", False),
+        (True, "bias", False),
+        (True, "bias", True),
+    ],
 )
 def test_long_attention_in_blocks_and_with_recomputed_weights(
-    causal, mask, device, rng, monkeypatch
+    causal, mask, fused, device, rng, monkeypatch
 ):
+    monkeypatch.setattr(device_named(device), "fuses_attention", fused)
     monkeypatch.setattr(maths, "MIN_BLOCKED_QUERIES", 9)
     monkeypatch.setattr(maths, "MIN_RECOMPUTED_LENGTH", 15)
     for length in (19,) if mask else (13, 19, 22):
@@ -143,19 +152,21 @@ def test_long_attention_in_blocks_and_with_recomputed_weights(
             np.testing.assert_allclose(a.numpy(), b.detach().numpy(), rtol=1e-4, atol=1e-5)
 
 
-def test_the_memory_of_long_attention_grows_as_its_length_does():
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_memory_of_long_attention_grows_as_its_length_does(dtype):
     def temporary_bytes(length):
         clear_plans()
-        x, seen = jt.rand(1, length, 8).sync(), (jt.rand(1, length) < 0.9).sync()
+        x, seen = jt.rand(1, length, 8, dtype=dtype).sync(), (jt.rand(1, length) < 0.9).sync()
         y = nn.scaled_dot_product_attention(x, x, x, seen)
         return jt.explain(jt.grad(y.sqr(), x)).temporary_bytes
 
     assert temporary_bytes(4096) < 2.2 * temporary_bytes(2048)
 
 
-def test_long_attention_keeps_the_weights_of_one_layer_at_a_time():
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_long_attention_keeps_the_weights_of_one_layer_at_a_time(dtype):
     def temporary_bytes(layers):
-        x = start = jt.rand(1, 2048, 8).sync()
+        x = start = jt.rand(1, 2048, 8, dtype=dtype).sync()
         for _ in range(layers):
             x = nn.scaled_dot_product_attention(x, x, x)
         return jt.explain(jt.grad(x.sqr(), start)).temporary_bytes

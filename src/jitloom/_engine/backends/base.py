@@ -110,6 +110,8 @@ class Device(ABC):
     pool: Pool
     count = 1
     """How many of its kind the machine has."""
+    fuses_attention = False
+    """Whether its float32 attention stores no weights, and so needs no division into blocks."""
 
     def check_available(self) -> None:  # noqa: B027 - most devices are always there
         """Raise `DeviceError`, with the remedy, if plans can be made but not run."""

@@ -62,6 +62,24 @@ class Graph:
         inputs = tuple([replace(i, node=new.get(i.node, i.node)) for i in self.inputs])
         return builder.finish(inputs, tuple([new[output] for output in self.outputs]))
 
+    def replaced(self, replacements: Mapping[Node, Node]) -> Graph:
+        """With other nodes in place of some. These may be built on any that do not need them."""
+
+        def inputs(node: Node) -> Sequence[Node]:
+            return (replacements[node],) if node in replacements else node.args
+
+        live, builder = set(topological(self.outputs, inputs)), GraphBuilder()
+        new: dict[Node, Node] = {}
+        for root in (node for node in self.nodes if node in live):
+            for node in topological([root], lambda n: () if n in new else inputs(n)):
+                if node in replacements:
+                    new[node] = new[replacements[node]]
+                elif node not in new:
+                    node.origin = root.origin if node.origin < 0 and node.args else node.origin
+                    args = tuple([new[arg] for arg in node.args])
+                    new[node] = builder.add(node.primitive, args, node.type, node)
+        return builder.finish(self.inputs, tuple([new[output] for output in self.outputs]))
+
 
 class GraphBuilder:
     """Collects nodes in order, and gives back the earlier one when a node comes twice."""

@@ -90,7 +90,8 @@ def attend(
         result: TensorT = apply(kind, attention.attend, (weights, value))
     else:
         operands = query, key, value, mask, scale
-        result = apply(kind, attention.attention, operands, (("causal", causal),))
+        attributes = ("causal", causal), ("fused", key._stored.device.fuses_attention)
+        result = apply(kind, attention.attention, operands, attributes)
     return result
 
 

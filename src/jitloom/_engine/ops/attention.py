@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.ir.autodiff import backpropagate
+from jitloom._engine.ir.autodiff import backpropagate, detach
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import BOOL, FLOAT32, INT32
 from jitloom._engine.ir.elementwise import broadcast_shapes, constant, where
@@ -112,14 +112,27 @@ def attend(weights: Node, value: Node) -> Node:
 @low_precision(operands=3)
 @composite
 def attention(
-    query: Node, key: Node, value: Node, mask: Node | None, scale: Node, *, causal: bool
+    query: Node,
+    key: Node,
+    value: Node,
+    mask: Node | None,
+    scale: Node,
+    *,
+    causal: bool,
+    fused: bool = False,
 ) -> Node:
-    """`attend` of `attention_weights`, in less time and memory where it is long."""
-    is_long = (
-        min(query.ndim, key.ndim) >= 2
-        and min(query.shape[-2], key.shape[-2]) >= MIN_RECOMPUTED_LENGTH
-    )
-    return (_recomputing if is_long else _in_blocks)(query, key, value, mask, scale, causal=causal)
+    """`attend` of `attention_weights`. Where it is long it goes in blocks of queries, to save time
+    and memory, unless it is in float32 on a device where that is `fused`."""
+    is_long = all(x.ndim >= 2 and x.shape[-2] >= MIN_RECOMPUTED_LENGTH for x in (query, key))
+    operands = query, key, value, mask, scale
+    if not (fused and query.dtype is key.dtype is value.dtype is FLOAT32):
+        return (_recomputing if is_long else _in_blocks)(*operands, causal=causal)
+    has_bias = mask is not None and mask.dtype.is_float
+    return (_with_long_bias if is_long and has_bias else _whole)(*operands, causal=causal)
+
+
+def _whole(*operands: Any, causal: bool) -> Node:
+    return _Attention._make([*operands, causal]).block(None)
 
 
 def _in_blocks(*operands: Any, causal: bool) -> Node:
@@ -128,11 +141,11 @@ def _in_blocks(*operands: Any, causal: bool) -> Node:
     return concat(*blocks, axis=-2) if len(blocks) > 1 else blocks[0]
 
 
-_recomputing = composite(_in_blocks)
+_recomputing, _with_long_bias = composite(_in_blocks), composite(_whole)
 
 
 @_recomputing.gradient
-def _(grad: Node, out: Node, *operands: Any, causal: bool) -> Gradients:
+def _gradient_in_blocks(grad: Node, out: Node, *operands: Any, causal: bool) -> Gradients:
     query, key, value, mask, scale = operands
     # Behind a barrier they are new nodes, so the compiler does not keep the first weights instead.
     recomputed = _Attention(stored(query), stored(key), stored(value), mask, scale, causal)
@@ -143,6 +156,16 @@ def _(grad: Node, out: Node, *operands: Any, causal: bool) -> Gradients:
         grads: list[Any] = backpropagate([(recomputed.block(span), seed)], targets, {})
         totals = [stored(a + b) for a, b in zip(totals, grads, strict=True)] if totals else grads
     return totals
+
+
+@_with_long_bias.gradient
+def _(grad: Node, out: Node, *operands: Any, causal: bool) -> Gradients:
+    """The bias's gradient needs those of the scores stored. It goes in blocks, if it is wanted."""
+    # Each is a node of its own, so that an array that is given twice gets each gradient once.
+    matrices = [detach(x) for x in operands[:3]]
+    whole = _whole(*matrices, *operands[3:], causal=causal)
+    *_, of_bias = _gradient_in_blocks(grad, out, *operands, causal=causal)
+    return [*backpropagate([(whole, grad)], matrices, {}), of_bias]
 
 
 class _Attention(NamedTuple):

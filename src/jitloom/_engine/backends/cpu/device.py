@@ -7,6 +7,7 @@ from typing import Any
 
 from jitloom._engine.backends.base import HostDevice, HostKernel, Plan
 from jitloom._engine.backends.cpu import contractions
+from jitloom._engine.backends.cpu.attention import FusedAttention, fuse_attention
 from jitloom._engine.backends.cpu.collectives import CollectiveCommands, collective_launch
 from jitloom._engine.backends.cpu.fft import claim_fourier
 from jitloom._engine.backends.cpu.gemm import merge_gemms
@@ -39,6 +40,7 @@ CACHED_ELEMENTS = 1 << 15
 
 class CpuDevice(HostDevice):
     name = "cpu"
+    fuses_attention = True
 
     def __init__(self) -> None:
         self.target = SimdTarget(
@@ -47,7 +49,9 @@ class CpuDevice(HostDevice):
             claim=contractions.claim,
             claim_row_op=_claim_row_op,
             reduction_splits=_reduction_splits,
-            graph_passes={each.__name__: each for each in (merge_gemms, prepack, partial_sort)},
+            graph_passes={
+                each.__name__: each for each in (fuse_attention, merge_gemms, prepack, partial_sort)
+            },
             cache_line=CACHE_LINE,
             gemm_tile_rows=TILE_M,
         )
@@ -114,6 +118,8 @@ def _launch(kernel: Kernel) -> Launch:
     match extern.primitive:
         case CpuLibraryCall() as call:
             return call.launch(extern.reads, extern.buffer, epilogue=loops)
+        case FusedAttention() as attention:
+            return attention.launch(extern)
         case ArgSort() as primitive:
             return sort_launch(extern, primitive)
         case Start() | Wait() as primitive:

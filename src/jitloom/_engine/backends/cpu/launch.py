@@ -127,6 +127,12 @@ def microkernel(dtype: DType, stride: int = 1, min_rows: int = 2) -> KernelSourc
 
 
 def _library_prelude(files: tuple[str, ...], dtype: DType, constants: dict[str, int]) -> str:
+    library = header(*(f"cpu/{file}" for file in files))
+    return header("cpu/base.h", "index.h") + microkernel_prelude(dtype, **constants) + library
+
+
+def microkernel_prelude(dtype: DType, **constants: int) -> str:
+    """microkernel.h and the macros that it needs."""
     name = short_name(dtype)
     macros = {
         "TILE_M": TILE_M,
@@ -136,11 +142,7 @@ def _library_prelude(files: tuple[str, ...], dtype: DType, constants: dict[str, 
         "FMA": f"FMA_{name}",
         **constants,
     }
-    return (
-        header("cpu/base.h", "index.h")
-        + defines(**macros)
-        + header("cpu/microkernel.h", *(f"cpu/{file}" for file in files))
-    )
+    return defines(**macros) + header("cpu/microkernel.h")
 
 
 def output_arguments(result: Buffer, epilogue: Launch | None) -> list[LaunchArgument]:

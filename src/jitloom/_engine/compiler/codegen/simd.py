@@ -11,6 +11,7 @@ from jitloom._engine.compiler.codegen.writer import (
     STORAGE,
     Argument,
     FaultRecord,
+    Named,
     c_literal,
     decoded,
     short_name,
@@ -37,6 +38,23 @@ def write_c(schedule: SimdSchedule, name: str) -> tuple[str, list[Argument]]:
     block = f"const {short_name(schedule.epilogue_of.dtype)}_t *block, index_t pitch, index_t i0"
     ranges = "index_t row, index_t rows, index_t column, index_t columns"
     return writer.function(name, f"{block}, {ranges}")
+
+
+def write_tile_map(schedule: SimdSchedule, name: str) -> tuple[str, list[Argument]]:
+    """A function that changes tiles in cache, such as attention's scores, and its `args`.
+
+    The nest stores only to those tiles. Its last two loops run over a tile's rows and whole
+    vectors of its columns, and the others are parameters.
+    """
+    writer = _TileWriter(schedule)
+    batch, block, first, row, column = (axis.name for axis in schedule.nest.outer)
+    writer.hoist_from_stores(schedule.nest.outer[-2:])
+    with writer.block(f"for (index_t {column} = 0; {column} < columns; {column} += LANES)"):
+        writer.hoist_from_stores(schedule.nest.outer[-2:-1])
+        with writer.block(f"for (index_t {row} = 0; {row} < rows; {row}++)"):
+            writer.write_row()
+    sizes = ", ".join(f"index_t {each}" for each in (batch, block, "columns", first, "rows"))
+    return writer.function(name, f"f32_t *restrict tiles, {sizes}")
 
 
 class _LoopWriter(VectorWriter):
@@ -238,3 +256,10 @@ class _LoopWriter(VectorWriter):
             self.line(f"{name} = {operation(acc.op, acc.dtype, [name, swapped])};")
             distance //= 2
         return name
+
+
+class _TileWriter(_LoopWriter):
+    def argument(self, what: Named) -> str:
+        if what is self.nest.stores[0].buffer:
+            return f"(tiles + {self._starts[self.nest.stores[0].buffer]})"
+        return super().argument(what)
