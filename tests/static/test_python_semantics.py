@@ -20,6 +20,7 @@ import re
 import threading
 import types
 import typing
+import weakref
 
 import pytest
 from both_ways import UP, both_ways
@@ -114,6 +115,28 @@ def closures(x):
     return x * add(1) * add(2), [each() for each in late]
 
 
+@program
+def names_of_functions(x):
+    def outer():
+        return lambda: None
+
+    grown = CONFIG.grown
+    code, rebound = grown.__code__, Square.area.__get__(Square(x))
+    assert type(outer).__name__ == "function"
+    return outer().__qualname__, grown.__name__, code.co_argcount, grown.__doc__, rebound()
+
+
+@program
+def operators_as_functions(x):
+    tests = operator.not_(x.sum() > 0), operator.is_(x, x), operator.is_not(x, None)
+    return tests, operator.contains([1], 1), operator.truth([x]), operator.abs(-x)
+
+
+@program
+def annotations(x):
+    return typing.cast(typing.Optional[int], 3), isinstance(3, typing.Union[int, str])  # noqa: UP007, UP045
+
+
 # Generators
 
 
@@ -171,6 +194,12 @@ def a_generator_that_leaks_its_end(x):
 @program
 def a_comprehension_that_leaks_its_end(x):
     return caught(lambda: [next(iter(())) for _ in "a"])
+
+
+@program
+def kinds_of_iterators(x):
+    items, mapped = echo([]), map(abs, [])
+    return iter(items) is items, [*map(inspect.isgenerator, (items, mapped))], type(mapped)
 
 
 @program
@@ -405,6 +434,30 @@ def deep_copies(x):
     return twin.side, CONFIG.side, copy.deepcopy({"k": {1, 2}, "o": collections.OrderedDict(a=1)})
 
 
+class Options(dict):
+    __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+
+class Keywords(typing.TypedDict):
+    gain: int
+
+
+OPTIONS, WEAK = Options(gain=2), weakref.ref(CONFIG)
+
+
+@program
+def borrowed_special_methods(x):
+    own = Options()
+    own.scaled = x * OPTIONS.gain
+    return dict(own), own.missing, Keywords(gain=1)
+
+
+@program
+def finding_objects(x):
+    squares = [Square(1), CONFIG, None]
+    return squares.index(WEAK()), squares.count(None), caught(squares.index, Square(1))
+
+
 @program
 def namespaces(x):
     space = types.SimpleNamespace(a=x)
@@ -431,6 +484,7 @@ def counting_and_grouping(x):
     groups = collections.defaultdict(list)
     groups["a"].append(x)
     counts = collections.Counter("abca")
+    assert groups.default_factory is list
     return dict(groups), counts.most_common(1), dict(collections.defaultdict(int, a=1))
 
 

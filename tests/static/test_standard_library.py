@@ -47,6 +47,20 @@ def test_a_cache_is_cleared(to_static):
     yield scaled(jt.array(UP))
 
 
+@both_ways(traces=3)
+def test_a_cached_method_has_another_owner(to_static):
+    class Layer:
+        @functools.cache  # noqa: B019
+        def gain(self, *, times):
+            return self.size * times
+
+    scaled = to_static(lambda x, layer: x * layer.gain(times=2))
+    for size in (1, 2, 3):
+        layer = Layer()
+        layer.size = size
+        yield scaled(jt.array(UP), layer)
+
+
 @both_ways()
 def test_a_cached_tensor_is_an_input(to_static):
     table = functools.lru_cache(lambda size: jt.rand(size))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import types
-from collections import namedtuple
+from collections import defaultdict, namedtuple
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 from types import FunctionType, MethodType, ModuleType
@@ -114,14 +114,19 @@ def _is_descriptor(value: Any) -> bool:
 
 
 def special_method(trace: Trace, obj: Any, name: str) -> Any:
-    """The bound special method, or None unless it is written in Python."""
+    """The bound special method, or None if it is a built-in class's own."""
     kind = type(obj)
     if not is_written_in_python(kind) or is_internal(kind):
         return None
-    if not isinstance(lookup(kind, name), FunctionType | Converted):
+    found = lookup(kind, name)
+    if isinstance(found, FunctionType | Converted):
+        return MethodType(of_class(trace, kind, name), obj)
+    # One of another name is borrowed, as in `__getattr__ = dict.__getitem__`.
+    is_builtin = isinstance(found, _C_METHODS) and found.__name__ == name
+    if is_builtin or found is MISSING or found is None:
         definition(trace, kind, name)
         return None
-    return MethodType(of_class(trace, kind, name), obj)
+    return _bound(trace, of_class(trace, kind, name), obj, kind, name)
 
 
 def namespace(trace: Trace, obj: Any, name: str = "") -> MutableMapping[str, Any] | None:
@@ -155,7 +160,12 @@ def get(trace: Trace, obj: Any, name: str) -> Any:
         raise GraphBreak(f"it asks for .{name} of a sequence whose length depends on data")
     if isinstance(obj, type):
         return _of_type(trace, obj, name)
-    if kind is Closure and hasattr(FunctionType, name) and not hasattr(obj, name):
+    if kind is MethodType:
+        return _of_method(trace, obj, name)
+    if kind is defaultdict and name == "default_factory":  # which was made to call back
+        return obj.default_factory and obj.default_factory.args[0]
+    is_absent = kind is Closure and hasattr(FunctionType, name) and not hasattr(obj, name)
+    if is_absent or (kind is Closure and name == "__dict__"):
         raise GraphBreak(f"it asks for the {name} of a function that it has defined")
     if obj is SETTINGS:
         return trace.env.attribute(obj, trace.env.guards.root(obj, "flags"), name)
@@ -169,6 +179,16 @@ def get(trace: Trace, obj: Any, name: str) -> Any:
     return _of_instance(trace, obj, name)
 
 
+def _of_method(trace: Trace, method: MethodType, name: str) -> Any:
+    if name in ("__func__", "__self__"):
+        return getattr(method, name)
+    if name == "__call__":
+        return method
+    if name != "__doc__" and (found := lookup(MethodType, name)) is not MISSING:
+        return _bound(trace, found, method, MethodType, name)
+    return get(trace, method.__func__, name)
+
+
 def _of_super(trace: Trace, proxy: Super, name: str) -> Any:
     is_class = isinstance(proxy.instance, type)
     owner = proxy.instance if is_class else type(proxy.instance)
@@ -180,7 +200,13 @@ def _of_type(trace: Trace, kind: type, name: str) -> Any:
     if name == "__dict__" and is_written_in_python(kind) and not trace.is_in_library:
         raise GraphBreak(f"it reads the __dict__ of the class {kind.__name__}")
     found = of_class(trace, kind, name)
-    if found is MISSING or name in ("__dict__", "__doc__", "__module__"):
+    if found is MISSING or name in (
+        "__dict__",
+        "__doc__",
+        "__module__",
+        "__name__",
+        "__qualname__",
+    ):
         return _of_instance(trace, kind, name)  # of its metaclass
     return _bound(trace, found, None, kind, name)
 

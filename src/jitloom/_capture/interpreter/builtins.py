@@ -12,7 +12,7 @@ import sys
 import threading
 import typing
 import weakref
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +28,7 @@ from types import (
 from typing import Any, TypeAlias
 
 from jitloom._capture.interpreter import attributes, native, operators, polyfills, standard_library
+from jitloom._capture.interpreter.formatting import text_of
 from jitloom._capture.program.numbers import MATHS, OPERATORS, BindingTime, Host, Number, is_number
 from jitloom._capture.tracer.guarded_dict import GuardedDict
 from jitloom._capture.tracer.trace import Trace
@@ -57,7 +58,10 @@ def _next(trace: Trace, iterator: Any, *default: Any) -> Any:
 def _iter(trace: Trace, value: Any, *sentinel: Any) -> Any:
     if sentinel:
         return trace.inline(polyfills.until, value, *sentinel)
-    return operators.iterate(trace, value)
+    if not hasattr(type(value), "__next__"):
+        return operators.iterate(trace, value)
+    bound = attributes.special_method(trace, value, "__iter__")
+    return operators.iterator_of(trace, value) if bound is None else trace.call(bound)
 
 
 def _groupby(trace: Trace, iterable: Any, key: Any = None) -> Any:
@@ -212,19 +216,30 @@ def _binary(name: str, in_place: bool, trace: Trace, a: Any, b: Any) -> Any:
     return operators.binary(trace, name, a, b, in_place=in_place)
 
 
+def _unary(name: str, trace: Trace, value: Any) -> Any:
+    return operators.unary(trace, name, value)
+
+
+def _not(trace: Trace, value: Any) -> Any:
+    return trace.recorder.calculate("not", operators.truth(trace, value))
+
+
 def _natively(function: Any, trace: Trace, /, *args: Any, **keywords: Any) -> Any:
     return attempt(function, *args, **keywords)
 
 
-def _interpreted(function: Any, trace: Trace, /, *args: Any, **keywords: Any) -> Any:
-    return trace.inline(function, *args, **keywords)
+def _interpreted(builtin: Any, written: Any, trace: Trace, /, *args: Any, **keywords: Any) -> Any:
+    result = trace.inline(written, *args, **keywords)
+    if isinstance(builtin, type):
+        result.kind = builtin
+    return result
 
 
 def _with_newer_keywords(
     builtin: Any, written: Any, trace: Trace, /, *args: Any, **keywords: Any
 ) -> Any:
     attempt(builtin, max, (0,), **dict.fromkeys(keywords, 0))  # this Python may lack them
-    return trace.inline(written, *args, **keywords)
+    return _interpreted(builtin, written, trace, *args, **keywords)
 
 
 def _sum(trace: Trace, items: Any, /, start: Any = 0) -> Any:
@@ -306,11 +321,6 @@ def _defaultdict(trace: Trace, factory: Any = None, given: Any = (), /, **keywor
     return trace.track_new(defaultdict(factory, native.entries(trace, given), **keywords))
 
 
-def _deque(trace: Trace, iterable: Any = (), maxlen: Any = None) -> Any:
-    items = operators.items_of(trace, iterable)
-    return trace.track_new(attempt(deque, items, native.concrete(trace, maxlen)))
-
-
 def _read_only(trace: Trace, mapping: Any) -> Any:
     if type(mapping) is not GuardedDict:  # or it would hide that the mapping is poisoned
         raise GraphBreak(f"it makes a read-only view of a {mapping.__class__.__name__}")
@@ -319,7 +329,7 @@ def _read_only(trace: Trace, mapping: Any) -> Any:
 
 def _text(convert: Any, trace: Trace, /, *args: Any, **keywords: Any) -> Any:
     if not keywords and (len(args) == 1 or (convert is format and args)):
-        return native.text_of(trace, convert, args[0], *native.concrete(trace, args[1:]))
+        return text_of(trace, convert, args[0], *native.concrete(trace, args[1:]))
     return native.call_pure(trace, convert, *args, **keywords)
 
 
@@ -371,7 +381,7 @@ class SymbolicElements(Internal):
 _NUMERIC = int, float, round, *[getattr(math, name) for name in MATHS]
 _HANDLERS: dict[Any, Handler] = {
     **{each: partial(_natively, each) for each in _SHALLOW},
-    **{each: partial(_interpreted, written) for each, written in _POLYFILLS.items()},
+    **{each: partial(_interpreted, each, written) for each, written in _POLYFILLS.items()},
     **dict(_operators()),
     **{each: partial(_numeric, each) for each in _NUMERIC},
     **{each: partial(_extreme, each) for each in (min, max)},
@@ -387,7 +397,7 @@ _HANDLERS: dict[Any, Handler] = {
     itertools.count: partial(_passing_on, itertools.count, 0),
     **{each: partial(_passing_on, each, 1) for each in _OF_ONE},
     **{each: partial(_passing_on, each, None) for each in _OF_MANY},
-    abs: lambda trace, x: operators.unary(trace, "abs", x),
+    abs: partial(_unary, "abs"),
     bool: lambda trace, x=False: operators.truth(trace, x),
     delattr: lambda trace, x, name: attributes.set(trace, x, name, MISSING),
     getattr: _getattr,
@@ -407,7 +417,6 @@ _HANDLERS: dict[Any, Handler] = {
     type: lambda trace, x: range if type(x) is DynamicSequence else x.__class__,
     vars: lambda trace, x: attributes.get(trace, x, "__dict__"),
     defaultdict: _defaultdict,
-    deque: _deque,
     **{each.fromkeys: partial(_from_keys, each) for each in (dict, OrderedDict)},
     **{each: partial(_text, each) for each in (format, str, repr)},
     **standard_library.HANDLERS,
@@ -418,7 +427,12 @@ _HANDLERS: dict[Any, Handler] = {
     operator.delitem: lambda trace, x, key: operators.set_item(trace, x, key, MISSING),
     operator.getitem: operators.get_item,
     operator.index: operators.index,
-    operator.neg: lambda trace, x: operators.unary(trace, "neg", x),
+    **{getattr(operator, name): partial(_unary, name) for name in ("abs", "invert", "neg", "pos")},
+    operator.contains: operators.contains,
+    operator.is_: operators.identical,
+    operator.is_not: lambda trace, a, b: _not(trace, operators.identical(trace, a, b)),
+    operator.not_: _not,
+    operator.truth: operators.truth,
     operator.setitem: operators.set_item,
     typing.cast: lambda trace, _, x: x,
     SimpleNamespace: lambda trace, **parts: trace.track_new(SimpleNamespace(**parts)),

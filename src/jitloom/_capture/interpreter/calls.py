@@ -191,6 +191,7 @@ def interpret(
     if isinstance(function, Closure):
         definition, parent = function.definition, function.frame
         frame = Frame(trace, parent.function, definition.locals, definition, parent)
+        frame.qualname = function.__qualname__
     else:
         definition = definition_of(function)
         frame = Frame(trace, function, definition.locals, definition, None)

@@ -8,6 +8,7 @@ from functools import partial, reduce
 from typing import Any
 
 from jitloom._capture.interpreter import attributes, native, operators
+from jitloom._capture.interpreter.formatting import text_of
 from jitloom._capture.interpreter.frames import Closure, Frame, resumable
 from jitloom._capture.program.numbers import OPERATORS, Condition, Number
 from jitloom._capture.tracer.control_flow import branch, split
@@ -187,8 +188,8 @@ def _formatted(frame: Frame, node: Any) -> Any:
 
     def text(option: Any) -> Any:
         if node.conversion in _CONVERSIONS:
-            option = native.text_of(frame.trace, _CONVERSIONS[node.conversion], option)
-        return native.text_of(frame.trace, format, option, native.concrete(frame.trace, spec))
+            option = text_of(frame.trace, _CONVERSIONS[node.conversion], option)
+        return text_of(frame.trace, format, option, native.concrete(frame.trace, spec))
 
     return split(frame.trace, given, text)
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
-from types import FunctionType
+from types import FunctionType, GeneratorType
 from typing import Any, Literal, TypeAlias
 
 from jitloom._capture.interpreter.source import (
@@ -55,6 +55,7 @@ class Frame:
         self.definition, self.parent = definition, parent
         self.names = frozenset(names)
         self.code = function.__code__
+        self.qualname: str = parent.qualname if parent else self.code.co_qualname
         self.line: int = parent.line if parent else self.code.co_firstlineno
         self.is_library = is_library_file(self.code.co_filename)
         self.is_user_code = is_user_code(self.code)
@@ -162,7 +163,8 @@ class Closure(Internal):
     ) -> None:
         frame.scope.outlives_return = True
         self.frame, self.definition = frame, analysed(node)
-        self.__name__ = self.__qualname__ = getattr(node, "name", "<lambda>")
+        self.__name__ = getattr(node, "name", "<lambda>")
+        self.__qualname__ = f"{frame.qualname}.<locals>.{self.__name__}"
         self.__doc__ = None if isinstance(node, ast.Lambda) else ast.get_docstring(node, False)
         self.__module__ = frame.function.__globals__.get("__name__", "")
         own = node.args
@@ -184,6 +186,12 @@ class Resumable(Internal, Generator[Any, Any, Any]):
 
     def __init__(self, trace: Trace, runner: Any, frame: Frame | None) -> None:
         self._trace, self._runner, self._frame = trace, runner, frame
+        self.kind: type = GeneratorType
+        """What it passes for. A polyfill's stands for a built-in iterator."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.kind
 
     def _resume(self, method: Callable[[Any], Any], argument: Any) -> Any:
         trace = self._trace

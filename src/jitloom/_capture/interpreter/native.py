@@ -40,8 +40,6 @@ from jitloom._capture.tracer.values import (
     attempt,
     is_constant,
     is_engine_object,
-    is_written_in_python,
-    lookup,
     stacked_in,
 )
 from jitloom._engine.ir.capture import GraphBreak
@@ -252,8 +250,11 @@ def call_function(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -
     name = getattr(function, "__name__", "")
     if name == "__new__" and args:
         return allocate(trace, function, *args, **keywords)
-    if isinstance(function, weakref.ref) and trace.env.source_of(function) is None:
-        return function()
+    if isinstance(function, weakref.ref):
+        if (source := trace.env.source_of(function)) is None:
+            return function()
+        fetched = trace.env.guards.fetch(source, "()", f"{source.name}()", source.description)
+        return trace.env.wrap(function(), fetched)
     is_getter = isinstance(function, operator.attrgetter | operator.itemgetter)
     if isinstance(function, operator.methodcaller) and trace.env.source_of(function) is None:
         return _call_named(trace, function, *args)
@@ -338,12 +339,12 @@ def call_method(trace: Trace, method: Any, own: Any, /, *args: Any, **keywords: 
         if not isinstance(args[0], owner):
             return NotImplemented
         return operators.of_builtins(trace, name.strip("_"), own, *args)
-    if (written := _polyfill_of_copying(method, own)) is not None:
-        return trace.inline(written, own, *args)
     if name == "__init__" and trace.env.source_of(own) is None:
         if owner is object or issubclass(owner, BaseException):
             return attempt(method, own, *args, **keywords)
         name = "update" if issubclass(owner, dict) else "extend" if owner is list else name
+    if owner is FunctionType and name == "__get__":
+        return attempt(method, own, *args)
     if owner is slice and name == "indices":
         return _indices(trace, own, *args)
     if issubclass(owner, dict | set | frozenset | MappingProxyType):
@@ -351,48 +352,11 @@ def call_method(trace: Trace, method: Any, own: Any, /, *args: Any, **keywords: 
     if owner in (list, tuple):
         return _of_sequence(trace, owner, name, own, args, keywords)
     is_new = trace.env.source_of(own) is None
-    if type(own) is deque and is_new and name in _OF_DEQUE:
-        return _of_deque(trace, name, own, *args)
     is_pure = is_constant(own) or (is_new and isinstance(own, re.Match | BaseException))
     if is_pure or (owner is np.ndarray and name in _OF_NUMPY):
         own = concrete(trace, own) if owner is np.ndarray else own
         return call_pure(trace, partial(method, own), *args, **keywords)
     raise GraphBreak(f"it calls {owner.__name__}.{name}, which cannot be looked into")
-
-
-def _polyfill_of_copying(method: Any, own: Any) -> Any:
-    """For `__reduce__` and its kin, by which `copy` takes an object apart."""
-    if method not in _COPYING or is_engine_object(own):
-        return None
-    kind = own.__class__
-    base = next(each for each in kind.__mro__ if not is_written_in_python(each))
-    has_slots = any(vars(each).get("__slots__") for each in kind.__mro__)
-    is_known = base in (object, dict, list, tuple, set, frozenset, OrderedDict)
-    if not is_known or has_slots or hasattr(kind, "__getnewargs_ex__"):
-        is_own = method is object.__reduce_ex__ and type(kind.__reduce__) is FunctionType
-        return _COPYING[method] if is_own else None
-    return _COPYING[method]
-
-
-_COPYING: dict[Any, Any] = {
-    object.__reduce_ex__: polyfills.reduce_object,
-    object.__getstate__: polyfills.state_of,
-    set.__reduce__: polyfills.reduce_set,
-    frozenset.__reduce__: polyfills.reduce_set,
-    OrderedDict.__reduce__: polyfills.reduce_ordered,
-}
-_OF_DEQUE = frozenset(
-    """append appendleft clear copy extend extendleft pop popleft reverse rotate""".split()  # noqa: SIM905
-)
-
-
-def _of_deque(trace: Trace, name: str, own: deque[Any], *args: Any) -> Any:
-    will_mutate(trace, own)
-    if name in ("extend", "extendleft"):
-        args = (operators.items_of(trace, *args),)
-    elif name == "rotate":
-        args = concrete(trace, args)
-    return trace.track_new(attempt(getattr(own, name), *args))
 
 
 def _indices(trace: Trace, bounds: slice, extent: Any) -> tuple[Any, ...]:
@@ -456,6 +420,8 @@ def _of_sequence(
     elif name == "sort":
         own[:] = sort(trace, own, *args, **keywords)
         return None
+    elif name in ("index", "count") and len(args) == 1 and not all(map(is_constant, (*own, *args))):
+        return trace.inline(getattr(polyfills, name), own, *args)
     elif name in ("index", "count", "remove", "__contains__"):
         own = concrete(trace, own, is_changed=name not in _READING)
         args, keywords = concrete(trace, (args, keywords))
@@ -468,22 +434,3 @@ def sort(trace: Trace, items: Any, /, *, key: Any = None, reverse: Any = False) 
     ranks = concrete(trace, items if key is None else [trace.call(key, x) for x in items])
     order = attempt(sorted, range(len(items)), key=ranks.__getitem__, reverse=bool(reverse))
     return trace.effects.register([items[n] for n in order])
-
-
-def text_of(trace: Trace, convert: Any, value: Any, spec: Any = "") -> Any:
-    """`convert` is `format`, `str`, `repr` or `ascii`. Each of the first falls back on the next."""
-    is_native = trace.is_constant(value) or isinstance(value, TensorBase)
-    names = () if is_native else _TEXT_METHODS.get(convert, ())
-    for name in names[: 1 if spec else None]:
-        if (bound := attributes.special_method(trace, value, name)) is not None:
-            return trace.call(bound, *([spec] if name == "__format__" else []))
-        if lookup(type(value), name) is not vars(object)[name]:
-            break
-    return call_pure(trace, convert, value, *([spec] if convert is format else []))
-
-
-_TEXT_METHODS: dict[Any, tuple[str, ...]] = {
-    format: ("__format__", "__str__", "__repr__"),
-    str: ("__str__", "__repr__"),
-    repr: ("__repr__",),
-}

@@ -130,6 +130,17 @@ def contains(items: Iterable[Any], wanted: Any) -> bool:
     return False
 
 
+def index(items: Iterable[Any], wanted: Any) -> int:
+    for position, item in enumerate(items):
+        if item is wanted or item == wanted:
+            return position
+    raise ValueError("it is not in the sequence")
+
+
+def count(items: Iterable[Any], wanted: Any) -> int:
+    return sum(1 if item is wanted or item == wanted else 0 for item in items)
+
+
 def are_equal(a: Any, b: Any) -> bool:
     if len(a) != len(b):
         return False

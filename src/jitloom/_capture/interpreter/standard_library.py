@@ -8,7 +8,8 @@ import operator
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Sequence
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -16,13 +17,21 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from jitloom._capture.directives import CONSTANT_MARK
-from jitloom._capture.interpreter import native
+from jitloom._capture.interpreter import native, operators, polyfills
 from jitloom._capture.interpreter.frames import being_handled
+from jitloom._capture.program.guards import listed
 from jitloom._capture.program.instructions import Warn
 from jitloom._capture.tracer.guarded_dict import VALUE
 from jitloom._capture.tracer.trace import Trace
-from jitloom._capture.tracer.values import MISSING, Internal, attempt
+from jitloom._capture.tracer.values import (
+    MISSING,
+    Internal,
+    attempt,
+    is_engine_object,
+    is_written_in_python,
+)
 from jitloom._engine.ir.capture import GraphBreak, reporting_to
+from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import modes
 
 # Signatures
@@ -90,28 +99,73 @@ def call_in_guards(trace: Trace, function: Any, args: Sequence[Any], keywords: A
     A guard runs on every path and before any effect, which a cache's miss might notice.
     """
     env, guards = trace.env, trace.env.guards
-    if not vars(function).get(CONSTANT_MARK):
+    if not vars(function).get(CONSTANT_MARK) and function.__module__ != "typing":
         has_effects = env.has_effects() or modes() != trace.modes
         if has_effects or trace.recorder.open_branches:
             return MISSING
-    args, keywords = native.concrete(trace, (tuple(args), keywords), keeps_opaque=True)
-    if not all(map(trace.is_constant, _flattened((args, *keywords.values())))):
+    found = [_in_guards(trace, each) for each in (*args, *keywords.values())]
+    if any(code is None for _, code in found):
         return MISSING
     env.guard_object(function)
+    values, count = [value for value, _ in found], len(args)
     with reporting_to(None):
-        result = attempt(function, *args, **keywords)
-    name, constant = f"{function.__name__}()", guards.constant
-    code = f"{constant(function)}(*{constant(args)}, **{constant(keywords)})"
-    called = guards.fetch(guards.root(function, name), repr((args, keywords)), code, name)
-    return env.wrap(result, called)
+        named = dict(zip(keywords, values[count:], strict=True))
+        result = attempt(function, *values[:count], **named)
+    codes, name = [code for _, code in found], f"{function.__name__}()"
+    pairs = [f"{key!r}: {code}" for key, code in zip(keywords, codes[count:], strict=True)]
+    call = f"{guards.constant(function)}(*({listed(codes[:count])}), **{{{listed(pairs)}}})"
+    return env.wrap(result, guards.fetch(guards.root(function, name), call, call, name))
 
 
-def _flattened(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
-        for each in value:
-            yield from _flattened(each)
-    else:
-        yield value
+def _in_guards(trace: Trace, value: Any) -> tuple[Any, Any]:
+    """The real argument and the code for it, which is None if a guard cannot pass it."""
+    if (source := trace.env.source_of(value)) is not None:
+        trace.env.guard_object(value)  # so that a replay makes no call that a capture has not made
+        return trace.env.real(value), None if isinstance(value, TensorBase) else source.name
+    if type(value) is tuple:
+        parts = [_in_guards(trace, each) for each in value]
+        if all(code for _, code in parts):
+            return tuple([part for part, _ in parts]), f"({listed(code for _, code in parts)})"
+    value = trace.recorder.specialize(value)
+    return value, trace.env.guards.constant(value) if trace.is_constant(value) else None
+
+
+# Copies and deques
+
+_COPIED = object, dict, list, tuple, set, frozenset, OrderedDict
+_REDUCERS: dict[Any, Any] = {
+    object.__reduce_ex__: polyfills.reduce_object,
+    object.__getstate__: polyfills.state_of,
+    set.__reduce__: polyfills.reduce_set,
+    frozenset.__reduce__: polyfills.reduce_set,
+    OrderedDict.__reduce__: polyfills.reduce_ordered,
+}
+
+
+def _reduce(method: Any, trace: Trace, own: Any, *args: Any) -> Any:
+    """`__reduce__` and its kin, by which `copy` takes an object apart."""
+    kind = own.__class__
+    base = next(each for each in kind.__mro__ if not is_written_in_python(each))
+    has_slots = any(vars(each).get("__slots__") for each in kind.__mro__)
+    is_plain = base in _COPIED and not has_slots and not hasattr(kind, "__getnewargs_ex__")
+    has_its_own = method is object.__reduce_ex__ and _is_function(kind.__reduce__)
+    if is_engine_object(own) or not (is_plain or has_its_own):
+        raise GraphBreak(f"it copies a {kind.__name__}")
+    return trace.inline(_REDUCERS[method], own, *args)
+
+
+def _deque(trace: Trace, iterable: Any = (), maxlen: Any = None) -> Any:
+    items = operators.items_of(trace, iterable)
+    return trace.track_new(attempt(deque, items, native.concrete(trace, maxlen)))
+
+
+def _of_deque(name: str, trace: Trace, own: Any, *args: Any) -> Any:
+    native.will_mutate(trace, operators.realized(trace, own))
+    if name in ("extend", "extendleft"):
+        args = (operators.items_of(trace, *args),)
+    elif name == "rotate":
+        args = native.concrete(trace, args)
+    return trace.track_new(attempt(getattr(deque, name), own, *args))
 
 
 # Context variables
@@ -199,7 +253,11 @@ def _pure(function: Any, trace: Trace, /, *args: Any, **keywords: Any) -> Any:
 
 
 _OF_RE = "compile escape findall fullmatch match search split sub subn"
+_OF_DEQUE = "append appendleft clear copy extend extendleft pop popleft reverse rotate"
 HANDLERS: dict[Any, Any] = {
+    **{each: partial(_reduce, each) for each in _REDUCERS},
+    **{getattr(deque, name): partial(_of_deque, name) for name in _OF_DEQUE.split()},
+    deque: _deque,
     **{each: partial(_pure, each) for each in operator.attrgetter(*_OF_RE.split())(re)},
     inspect.signature: _signature,
     logging.getLogger: _get_logger,

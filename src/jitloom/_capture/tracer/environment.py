@@ -334,7 +334,7 @@ class Environment:
     def has_effects(self) -> bool:
         """Whether the function has so far changed any external object, or drawn random numbers."""
         return (
-            any(view.writes for view in self.dicts)
+            any(view.has_changed for view in self.dicts)
             or any(map(_has_changed, self.proxies))
             or any(list(map(id, now)) != list(map(id, first)) for _, now, first in self.copies)
         )

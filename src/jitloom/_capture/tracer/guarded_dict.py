@@ -48,6 +48,10 @@ class GuardedDict(Internal, MutableMapping[Any, Any]):
         env.dicts.append(self)
 
     @property
+    def has_changed(self) -> bool:
+        return any(self.loaded.get(key, self) is not value for key, value in self.writes.items())
+
+    @property
     def seen_keys(self) -> SeenKeys | None:
         """What the function has observed of its keys, beyond those whose items it has read."""
         if self._keys is not None:
