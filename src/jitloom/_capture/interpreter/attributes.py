@@ -199,14 +199,10 @@ def _of_super(trace: Trace, proxy: Super, name: str) -> Any:
 def _of_type(trace: Trace, kind: type, name: str) -> Any:
     if name == "__dict__" and is_written_in_python(kind) and not trace.is_in_library:
         raise GraphBreak(f"it reads the __dict__ of the class {kind.__name__}")
+    if name in ("__name__", "__qualname__"):  # which it may also define for its instances
+        return getattr(kind, name)
     found = of_class(trace, kind, name)
-    if found is MISSING or name in (
-        "__dict__",
-        "__doc__",
-        "__module__",
-        "__name__",
-        "__qualname__",
-    ):
+    if found is MISSING or name in ("__dict__", "__doc__", "__module__"):
         return _of_instance(trace, kind, name)  # of its metaclass
     return _bound(trace, found, None, kind, name)
 
