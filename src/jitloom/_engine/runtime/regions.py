@@ -178,15 +178,21 @@ class FlushSite:
         self.streak = 0
         self.recomputed: set[Hashable] = set()
         """The tokens of the values that a later flush had to compute again."""
+        self.shapeless: set[Hashable] = set()
+        """The regions that have come in many shapes, and so have one plan for all."""
         self._planned: set[Hashable] = set()
         self._runs: BoundedCache[Hashable, int] = BoundedCache(4096)
+
+    @property
+    def is_irregular(self) -> bool:
+        return len(self._planned) >= FREE_REGIONS
 
     def unproven(self, regions: Sequence[Hashable]) -> set[Hashable]:
         """Counts a run of each, and gives those that have not earned a plan."""
         planned, found = self._planned, set[Hashable]()
         if planned.issuperset(regions):
             return found
-        is_free = len(planned) < FREE_REGIONS
+        is_free = not self.is_irregular
         for region, runs in Counter(regions).items():
             if region not in planned:
                 total = self._runs.put(region, (self._runs.get(region) or 0) + runs)

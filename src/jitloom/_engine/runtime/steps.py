@@ -75,8 +75,8 @@ def plan_steps(
 
     slots = dict(zip(whole.calls, count())) | dict(zip(whole.leaves, count(-1, -1)))
     orders: dict[Value, Order] = {leaf: leaf.order for leaf in whole.leaves}
-    steps = []
-    for graph, (signature, alike) in zip(graphs, _variants(graphs, signatures), strict=True):
+    steps, variants = [], _variants(graphs, signatures, site)
+    for graph, (signature, alike) in zip(graphs, variants, strict=True):
         calls, leaves, _ = graph
         subgraph = subgraph_for(graph, signature, (*map(orders.__getitem__, leaves),), device)
         bound = subgraph.bound(graph, map(side_vector, alike))
@@ -115,7 +115,7 @@ def _signatures(
 
 
 def _variants(
-    graphs: list[PendingGraph], signatures: list[Signature]
+    graphs: list[PendingGraph], signatures: list[Signature], site: FlushSite
 ) -> list[tuple[Signature, list[PendingGraph]]]:
     """Each region's signature with its `variant`, and the regions that will share its plan."""
     groups: dict[Signature, dict[Any, list[int]]] = {}
@@ -125,6 +125,8 @@ def _variants(
     for signature, by_shapes in groups.items():
         classes = [*by_shapes.values()]
         if len(classes) > MAX_SHAPES:
+            site.shapeless.add(signature)
+        if len(classes) > 1 and (signature in site.shapeless or site.is_irregular):
             classes = [[n for members in classes for n in members]]
         for variant, members in enumerate(classes):
             shared = signature._replace(variant=variant), [graphs[n] for n in members]
