@@ -226,3 +226,28 @@ def test_a_scatter_within_rows_takes_one_row_at_a_time(normal):
     *_, schedule = schedules(lambda: [jt.grad(nn.pad(x, [2] * 4, "reflect") * seed, x)])
     assert schedule.nest.base
     assert schedule.nest.vector in schedule.nest.inner
+
+
+def test_an_epilogue_leaves_a_transposition_to_a_nest_of_its_own(normal):
+    a, b, other = normal(160, 40), normal(40, 136), normal(136, 160)
+    found = kernels(lambda: [(other + (a @ b).transpose()).tanh(), (a @ b * 2).tanh()])
+    nests = [each.schedule for each in found if each.schedule]
+    assert any(each.epilogue_of for each in nests)
+    assert all(set(each.nest.strided_accesses) == set(each.transposed) for each in nests)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 1)])
+def test_each_split_of_a_sum_has_work_when_its_first_axis_is_short(axes, normal):
+    x, scale = normal(3, 2048, 48), normal(3, 1, 1)
+    first, *_ = schedules(lambda: [(x * scale).abs().sum(axes)])
+    assert first.nest.splits > 3
+    assert first.nest.inner[0].extent > first.split_length * (first.nest.splits * 7 // 8 - 1)
+    assert not first.nest.strided_accesses
+
+
+def test_a_loss_after_a_group_norm_reads_whole_vectors(normal):
+    x, weight, bias = channels_last(normal, 2, 32, 24), normal(32), normal(32)
+    found = schedules(lambda: [nn.group_norm(x, 8, weight, bias).abs().sum()])
+    large = [each for each in found if each.nest.points >= x.numel() // 8]
+    assert len(large) == 3
+    assert not any(each.has_tail or each.nest.strided_accesses for each in large)

@@ -27,7 +27,16 @@ from jitloom._engine.compiler.target import Target
 from jitloom._engine.compiler.terms import Accumulator, Buffer, Check, Substitution, Term, make
 from jitloom._engine.ir.algebra import coordinates, indices, ravel, substitute, unravel
 from jitloom._engine.ir.collective import Wait
-from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, extents_of, hint, volume
+from jitloom._engine.ir.expr import (
+    Axis,
+    Index,
+    affine,
+    axes_of,
+    extents_of,
+    hint,
+    step_hint,
+    volume,
+)
 from jitloom._engine.ir.node import LibraryCall
 
 Placement = dict[Axis, Index]
@@ -95,7 +104,7 @@ def _group(ir: Stages, target: Target) -> list[Group]:
             room = target.max_fused_terms - len(stage.terms)
             candidates = (g for g in producers + siblings if g.is_open and g.terms <= room)
             fit = (g for g in candidates if not (updates and g.extern))
-            group = next((g for g in fit if _join(stage, g, needs, leaders)), None)
+            group = next((g for g in fit if _join(stage, g, needs, leaders, target)), None)
         if group is None:
             group = _start(stage, len(groups))
             groups.append(group)
@@ -145,11 +154,13 @@ def _dense_axes(offset: Index, buffer: Buffer) -> list[Axis] | None:
     return None
 
 
-def _join(stage: Stage, group: Group, needs: Iterable[Group], leaders: Leaders) -> bool:
+def _join(
+    stage: Stage, group: Group, needs: Iterable[Group], leaders: Leaders, target: Target
+) -> bool:
     if any(other.ancestors >> group.number & 1 for other in needs):
         return False  # the stage needs something that needs the group
     for placement in _placements(stage, group, leaders):
-        if _fits(stage, group, placement):
+        if _fits(stage, group, placement) and not _transposes(stage, group, placement, target):
             _admit(stage, group, placement)
             return True
     return False
@@ -197,6 +208,20 @@ def _fits(stage: Stage, group: Group, placement: Placement) -> bool:
         not load.buffer.is_barrier and placed.index(load.offset) == group.writes[load.buffer]
         for load in written
     )
+
+
+def _transposes(stage: Stage, group: Group, placement: Placement, target: Target) -> bool:
+    """Whether, as an epilogue, it would give each lane a cache line of its own in a large array.
+
+    An epilogue's loops are its call's. A nest of its own can transpose in registers.
+    """
+    size = hint(stage.buffer.size)
+    if not group.extern or size < target.min_copy_points:
+        return False
+    placed = Substitution(placement)
+    large = (load for load in stage.loads if hint(load.buffer.size) >= size and not load.inputs)
+    offsets = stage.offset, *(load.offset for load in large)
+    return any(step_hint(placed.index(each), group.axes[-1]) >= target.lanes for each in offsets)
 
 
 def _depend(group: Group, needs: Iterable[Group], groups: list[Group]) -> None:

@@ -23,6 +23,7 @@ from jitloom._engine.compiler.terms import Accumulator, Buffer, Load, Substituti
 from jitloom._engine.ir.algebra import (
     bounds,
     bounds_mask,
+    coordinates,
     divide_exactly,
     floordiv,
     indices,
@@ -256,12 +257,36 @@ def tile_loops(nest: Nest, target: Target) -> Nest:
     return replace(nest.reindexed(outer, (), values), vector=wide)
 
 
+def _with_work_for_each_split(nest: Nest, target: Target) -> Nest:
+    """Cut the last inner loop in two, where those around it are too short to divide evenly."""
+    if not nest.split or len(nest.inner) < 2 or not isinstance(nest.inner[-1].extent, int):
+        return nest
+    *leading, last = nest.inner
+    extent, around = hint(last.extent), hint(volume(leading))
+
+    def is_even(trips: int) -> bool:
+        return 8 * trips >= 7 * nest.splits * -(-trips // nest.splits)
+
+    # Runs of vectors must stay long enough for their tails not to matter.
+    shortest = 4 * target.lanes if last == nest.vector else 1
+    counts = range(1, min(extent // shortest, 8 * nest.splits) + 1)
+    count = next((n for n in counts if extent % n == 0 and is_even(around * n)), 1)
+    if count == 1:
+        return nest
+    high, low = Axis(f"{last.name}t", count), Axis(f"{last.name}u", extent // count)
+    (within,) = coordinates([low])
+    inner = (*leading, high, low)
+    cut = nest.reindexed(nest.rows, inner, {last: high * low.extent + within})
+    return replace(cut, vector=low) if last == nest.vector else cut
+
+
 @_nest_pass
 def canonicalize(nest: Nest, target: Target) -> Nest:
     """Number the loops in order, so that equal nests give equal source.
 
     The first inner loop of a split reduction absorbs all but the last, to be long enough.
     """
+    nest = _with_work_for_each_split(nest, target)
     outer = indices(*extents_of(nest.rows))
     values: dict[Axis, Index] = dict(zip(nest.rows, outer, strict=True))
     joined = max(len(nest.inner) - 1, 1) if nest.split else 1
@@ -317,9 +342,18 @@ def transpose_operands(nest: Nest, target: Target) -> Copied:
 @_copying_pass
 def expand_operands(nest: Nest, target: Target) -> Copied:
     """Broadcast small operands into copies, so that a short last loop can merge with the next."""
-    if len(nest.rows) < 2 or nest.base:
+    if nest.base:
         return nest, []
-    lanes, (*others, far, near) = target.lanes, nest.outer
+    # A reduction's own loops count where they run through a whole array in order.
+    whole = (x.offset for x in nest.loads if x.buffer.size == nest.points)
+    if len(nest.inner) >= 2 and any(stride_along(x, nest.inner[-1]) == 1 for x in whole):
+        *others, far, near = nest.rows + nest.inner
+    elif len(nest.rows) >= 2:
+        *others, far, near = nest.outer
+        others += nest.inner
+    else:
+        return nest, []
+    lanes = target.lanes
     if not isinstance(near.extent, int) or near.extent >= 4 * lanes or near.extent % lanes == 0:
         return nest, []
 
@@ -328,7 +362,7 @@ def expand_operands(nest: Nest, target: Target) -> Copied:
         return step is not None and stride_along(offset, far) == step * near.extent
 
     def axes_for(load: Load) -> list[Axis]:
-        return [*(axis for axis in (*others, *nest.inner) if axis in load.axes), far, near]
+        return [*(axis for axis in others if axis in load.axes), far, near]
 
     def is_small(load: Load) -> bool:
         size = hint(volume(axes_for(load)))
