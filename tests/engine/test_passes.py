@@ -45,6 +45,12 @@ def depthwise():
     return nn.conv2d(x, normal(32, 1, 3, 3), padding=1, groups=32)
 
 
+def gradient_of_unbind():
+    x, seeds = normal(3, 64, 160), [normal(64, 160) * n for n in (1, 2, 3)]
+    jt.sync(seeds)
+    return jt.grad(sum((x[n] * seed).sum() for n, seed in enumerate(seeds)), x)
+
+
 def update_of_rows():
     table = normal(200, 8).sync()
     return table - jt.grad(table[jt.array([3, 9, 3])].sqr(), table) * 0.1
@@ -68,6 +74,7 @@ NEEDING = {
     "flatten_loops": lambda: normal(3000, 3, 3) @ normal(3000, 3, 3).sin(),
     "vectorize": lambda: normal(3, 70).exp().sum(1),
     "transpose_operands": lambda: (normal(300, 1, 3) - normal(1, 400, 3)).sqr().sum(2).min(1),
+    "skip_unused_loads": gradient_of_unbind,
     "tile_loops": lambda: (
         nn.pad(normal(64, 94), (1, 1)).transpose() + nn.pad(normal(96, 62), (1, 1))
     ),

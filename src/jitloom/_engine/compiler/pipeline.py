@@ -73,6 +73,7 @@ PASSES = [
     Pass("vectorize", loop_order.vectorize),
     Pass("transpose_operands", loop_order.transpose_operands),
     Pass("tile_loops", loop_order.tile_loops),
+    Pass("skip_unused_loads", loop_order.skip_unused_loads),
     Pass("canonicalize", loop_order.canonicalize, None),
     Pass("plan_memory", memory_planning.plan_memory, None),
     Pass("inline_loops", rounds.inline_loops, None),

@@ -5,6 +5,7 @@ A small operand that is read many times over is copied into a layout that suits 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -255,6 +256,30 @@ def tile_loops(nest: Nest, target: Target) -> Nest:
     (vector_tiles, wide), (unit_tiles, short) = cut(vector, (32,)), cut(unit, (16, 8))
     outer = (*vector_tiles, *others, *unit_tiles, short, wide)
     return replace(nest.reindexed(outer, (), values), vector=wide)
+
+
+@_nest_pass
+def skip_unused_loads(nest: Nest, target: Target) -> Nest:
+    """Mask a load that only some whole rows select, as in a stack or the gradient of an unbind.
+
+    Otherwise each piece would be read once for every piece.
+    """
+    vector = nest.vector
+    if vector is None or hint(nest.points) < target.min_copy_points:
+        return nest
+    users: list[Term | Store] = [*nest.terms, *nest.stores]
+    uses = Counter(each for user in users for each in user.inputs)
+    masked: dict[Term, Term] = {}
+    for term in nest.terms:
+        if isinstance(term, terms.Apply) and term.op is WHERE:
+            test, load, _ = term.args
+            if not (isinstance(test, terms.Predicate) and isinstance(load, Load)):
+                continue
+            is_uniform = vector not in test.axes and not test.inputs
+            is_stream = stride_along(load.offset, vector) == 1 and not (load.mask or load.inputs)
+            if is_uniform and is_stream and uses[load] == 1:
+                masked[load] = terms.load(load.buffer, load.offset, test.mask)
+    return _reading(nest, masked)
 
 
 def _with_work_for_each_split(nest: Nest, target: Target) -> Nest:
