@@ -251,3 +251,30 @@ def test_a_loss_after_a_group_norm_reads_whole_vectors(normal):
     large = [each for each in found if each.nest.points >= x.numel() // 8]
     assert len(large) == 3
     assert not any(each.has_tail or each.nest.strided_accesses for each in large)
+
+
+def test_a_narrow_pointwise_convolution_keeps_the_channels_first(normal):
+    x, weight, skip = normal(3, 20, 24, 24), normal(LANES + 3, 20, 1, 1), normal(3, 1, 24, 24)
+    other = normal(3, LANES + 3, 24, 24)
+    found = kernels(lambda: [(other + nn.conv2d(x, weight) * skip).tanh()])
+    (kernel,) = (each for each in found if each.schedule)
+    assert kernel.schedule.epilogue_of
+    assert not kernel.schedule.nest.strided_accesses
+
+
+def test_a_batch_that_is_innermost_in_memory_fills_the_vectors(normal):
+    x, weight = normal(8, 20, 6, 8), normal(20, 24, 6, 8)
+    (schedule,) = schedules(lambda: [jt.einsum("bixy,ioxy->boxy", x, weight)])
+    assert schedule.nest.vector.extent == 48
+    assert not schedule.nest.strided_accesses
+
+
+@pytest.mark.parametrize("filters", [LANES, 2 * LANES])
+def test_the_gradient_of_a_few_filters_is_a_tile_that_packs_nothing(filters, normal):
+    x, weight = normal(3, 5, 40, 40), normal(filters, 5, 5, 5)
+    seed = channels_last(normal, 3, filters, 40)
+    found = schedules(lambda: [jt.grad(nn.conv2d(x, weight, padding=2) * seed, weight)])
+    (tile,) = (each for each in found if each.is_tile)
+    assert accumulators(tile) >= 5
+    assert not tile.float64_sums
+    assert not tile.nest.strided_accesses

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jitloom._engine.backends.base import HostDevice, HostKernel, Plan
-from jitloom._engine.backends.cpu import contractions
+from jitloom._engine.backends.cpu import thin_contractions
 from jitloom._engine.backends.cpu.attention import FusedAttention, fuse_attention
 from jitloom._engine.backends.cpu.collectives import CollectiveCommands, collective_launch
 from jitloom._engine.backends.cpu.fft import claim_fourier
@@ -46,7 +46,7 @@ class CpuDevice(HostDevice):
         self.target = SimdTarget(
             lanes=instruction_set().lanes,
             recompute_limit=16,
-            claim=contractions.claim,
+            claim=thin_contractions.claim,
             claim_row_op=_claim_row_op,
             reduction_splits=_reduction_splits,
             graph_passes={
@@ -106,7 +106,9 @@ def _reduction_splits(reduction: ReductionShape) -> int:
     if is_wide and not reduction.streams:
         # Rows that read one large array again and again, as a depthwise filter's gradient does.
         wanted = max(footprint // CACHED_ELEMENTS, -(-hint(length) // 512))
-        return max(min(wanted, footprint // (4 * hint(rows)), 256), 1)
+        # More, if their results fit, where that keeps each sum short enough for float32.
+        room = footprint // hint(rows)
+        return max(min(wanted, max(room // 4, min(room, -(-hint(length) // 1024))), 256), 1)
     return min(hint(length) // (16 if is_wide else 128), 256)
 
 
