@@ -23,7 +23,7 @@ from jitloom._engine.ir.algebra import ceildiv
 from jitloom._engine.ir.sizes import compile_sizes
 
 FLAGS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-WHOLE_VECTOR = re.compile(r"(\*\(const (?:unaligned_vec|eight) \*\))\(")
+WHOLE_VECTOR = re.compile(r"(\*\(const (?:unaligned_vec|steps_t|factors_t) \*\))\(")
 FROM_FIRST = """
 typedef char line_t __attribute__((vector_size(64), aligned(1), may_alias));
 __attribute__((no_sanitize("address"), noinline))

@@ -5,7 +5,7 @@ from jitloom.torch._compat.absent import publish_module
 
 
 def get_cpu_capability() -> str:
-    return {AVX2: "AVX2", AVX512: "AVX512"}.get(instruction_set(), "DEFAULT")
+    return {AVX2.name: "AVX2", AVX512.name: "AVX512"}.get(instruction_set().name, "DEFAULT")
 
 
 publish_module(globals())

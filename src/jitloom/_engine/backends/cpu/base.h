@@ -41,6 +41,10 @@ typedef f64_t native_f64 __attribute__((vector_size(LANES * 4)));
 #define FMA_f64 __builtin_ia32_vfmaddpd256
 #endif
 
+/* c + the dot products of the pairs of bfloat16 in the lanes of a and b. The builtin's name and types
+ * vary between compilers and their versions. */
+#define VDPBF16PS(a, b, c) ({ native_f32 sum = c; __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); sum; })
+
 /* x86 gives `a` where it wins, and else `b`, in one instruction. */
 #if LANES == 16 && defined(__AVX512F__) && defined(__clang__)
 #define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps512(a, b, 4)

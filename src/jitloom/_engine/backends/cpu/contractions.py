@@ -10,6 +10,7 @@ from functools import partial
 from jitloom._engine.backends.cpu.gemm import BLOCK_M, BLOCK_N, Gemm, Matrices
 from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.cpu.launch import by_stride, strided, tile_n
+from jitloom._engine.backends.cpu.microkernels import MicroKernel, select_microkernel
 from jitloom._engine.backends.cpu.winograd import as_winograd
 from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
 from jitloom._engine.compiler.graph_passes.layout import Layouts
@@ -64,17 +65,27 @@ def _is_tiny(axes: Sequence[Axis]) -> bool:
 
 
 def _lower(contraction: Contraction, layouts: Layouts) -> Node:
-    dtype = contraction.dtype
-    lhs, rhs = contraction.lhs.cast(dtype), contraction.rhs.cast(dtype)
-    contraction = replace(contraction, lhs=lhs, rhs=rhs)
+    widened = _widened(contraction)
     for special in (as_winograd, _as_narrow):
-        if (result := special(contraction, layouts)) is not None:
+        if (result := special(widened, layouts)) is not None:
             return result
+    if _microkernel(contraction) is _microkernel(widened):
+        contraction = widened
     if not _is_better_transposed(contraction, layouts):
         return _with_split_k(contraction, layouts)
     swapped = contraction.transposed()
     result = _with_split_k(swapped, layouts)
     return reindex(result, contraction.result_axes, swapped.result_axes, in_bounds=True)
+
+
+def _widened(contraction: Contraction) -> Contraction:
+    lhs, rhs = (each.cast(contraction.dtype) for each in (contraction.lhs, contraction.rhs))
+    return replace(contraction, lhs=lhs, rhs=rhs)
+
+
+def _microkernel(contraction: Contraction) -> MicroKernel:
+    lhs, rhs = contraction.lhs.node, contraction.rhs.node
+    return select_microkernel(lhs.dtype, rhs.dtype, contraction.dtype)
 
 
 def _is_better_transposed(contraction: Contraction, layouts: Layouts) -> bool:
@@ -107,7 +118,7 @@ def _with_split_k(contraction: Contraction, layouts: Layouts) -> Node:
 
 
 def _as_gemm(contraction: Contraction, layouts: Layouts) -> Node:
-    if (result := _as_tiled_nest(contraction, layouts)) is not None:
+    if (result := _as_tiled_nest(_widened(contraction), layouts)) is not None:
         return result
     lhs, rhs = in_memory(contraction.lhs, layouts), in_memory(contraction.rhs, layouts)
     lhs_strides, lhs_start = layouts.strides(lhs.node, lhs.index)
@@ -119,8 +130,8 @@ def _as_gemm(contraction: Contraction, layouts: Layouts) -> Node:
     a = Matrices(*(strided(each, lhs_strides) for each in (batch, m, k)))
     b = Matrices(*(strided(each, rhs_strides) for each in (batch, n, k)))
     axes = batch + m + n
-    type = ArrayType(extents_of(axes), lhs.node.dtype)
-    result = Node(Gemm(a, b, (lhs_start, rhs_start)), (lhs.node, rhs.node), type)
+    gemm = Gemm(_microkernel(contraction), a, b, (lhs_start, rhs_start))
+    result = Node(gemm, (lhs.node, rhs.node), ArrayType(extents_of(axes), contraction.dtype))
     return reindex(result, contraction.result_axes, axes, in_bounds=True)
 
 

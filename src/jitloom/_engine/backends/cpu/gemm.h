@@ -2,32 +2,34 @@
  *
  * Each of b, m, n and k may stand for several strided axes, so a convolution needs no im2col.
  * The rhs is packed into panels of TILE_N, beforehand or block by block; the lhs is read in
- * place, unless its K is strided. Every element is summed in the same order however the result is
- * divided into tasks. */
+ * place, unless its K is strided or ends in part of a step. Every element is summed in the same
+ * order however the result is divided into tasks. */
 
 /* Arguments: rhs, packed, then the batch, N and K axes of the rhs.
- * A task packs BLOCK_K steps of PACK_N columns into packed[b][panel][k][column]. */
+ * A task packs BLOCK_K steps of PACK_N columns into packed[b][panel][step][column]. */
 INLINE void pack_rhs(const index_t *args, index_t begin, index_t end, void *scratch) {
-    const real *rhs = (const real *)*args++;
+    const factor_t *rhs = (const factor_t *)*args++;
     real *packed = (real *)*args++;
     const axes_t batch = read_axes(&args), columns = read_axes(&args), k_axes = read_axes(&args);
-    const index_t across = ceil_div(columns.size, PACK_N), down = ceil_div(k_axes.size, BLOCK_K);
+    const index_t k_size = ceil_div(k_axes.size, K_GROUP);
+    const index_t across = ceil_div(columns.size, PACK_N), down = ceil_div(k_size, BLOCK_K);
     const index_t padded = ceil_div(columns.size, TILE_N) * TILE_N;
     for (index_t task = begin; task < end; task++) {
         const index_t b = task / across / down, k0 = task % down * BLOCK_K;
         const index_t n0 = task / down % across * PACK_N;
-        const index_t steps = index_minimum(BLOCK_K, k_axes.size - k0);
-        index_t k_at[BLOCK_K];
-        const int k_is_dense = list_offsets(k_axes, k0, steps, k_at);
+        const index_t depth = index_minimum(BLOCK_K * K_GROUP, k_axes.size - k0 * K_GROUP);
+        index_t k_at[BLOCK_K * K_GROUP];
+        const int k_is_dense = list_offsets(k_axes, k0 * K_GROUP, depth, k_at);
         pack_block(rhs + offset_at(batch, b), columns, n0, index_minimum(PACK_N, columns.size - n0),
-                   k_at, steps, k_is_dense, packed + (b * padded + n0) * k_axes.size + k0 * TILE_N, k_axes.size * TILE_N);
+                   k_at, depth, k_is_dense, packed + (b * padded + n0) * k_size + k0 * TILE_N, k_size * TILE_N);
     }
 }
 
-/* Copies a block of the lhs to packed_lhs[strip][k][row], each row padded to a whole vector of 8. */
-static void pack_lhs(const real *lhs, const index_t *row_at, index_t rows,
-                     const index_t *k_at, index_t steps, real *packed_lhs) {
+/* Copies a block of the lhs to packed_lhs[strip][step][row], each row padded to a whole vector of 8. */
+static void pack_lhs(const factor_t *lhs, const index_t *row_at, index_t rows,
+                     const index_t *k_at, index_t depth, real *packed_lhs) {
     typedef real eight __attribute__((vector_size(8 * sizeof(real)), aligned(sizeof(real)), may_alias));
+    const index_t steps = ceil_div(depth, K_GROUP);
     for (index_t k0 = 0; k0 < steps; k0 += 8) {
         const index_t k1 = index_minimum(k0 + 8, steps);
         for (index_t m = 0; m < rows; m += TILE_M) {
@@ -36,27 +38,29 @@ static void pack_lhs(const real *lhs, const index_t *row_at, index_t rows,
             UNROLLED for (int r = 1; r < TILE_M; r++) consecutive &= row_at[m + r] == row_at[m] + r;
             if (consecutive) /* reads two elements too many, which every buffer has room for */
                 for (index_t k = k0; k < k1; k++) {
-                    __builtin_prefetch(lhs + row_at[m] + k_at[index_minimum(k + 8, steps - 1)]);
-                    ((eight *)to)[k] = *(const eight *)(lhs + row_at[m] + k_at[k]);
+                    UNROLLED for (int i = 0; i < K_GROUP; i++)
+                        __builtin_prefetch(lhs + row_at[m] + k_at[index_minimum((k + 8) * K_GROUP + i, depth - 1)]);
+                    ((eight *)to)[k] = GATHER_STEPS(eight, lhs + row_at[m], k_at + k * K_GROUP, depth - k * K_GROUP);
                 }
             else
                 for (index_t k = k0; k < k1; k++)
-                    UNROLLED for (int r = 0; r < TILE_M; r++) to[k * PACKED_M + r] = lhs[row_at[m + r] + k_at[k]];
+                    UNROLLED for (int r = 0; r < TILE_M; r++)
+                        to[k * PACKED_M + r] = gather_step(lhs + row_at[m + r], k_at + k * K_GROUP, depth - k * K_GROUP);
         }
     }
 }
 
 static run_t *list_runs(const index_t *offsets, index_t count, run_t *run) {
     *run = (run_t){offsets[0], 1};
-    for (index_t k = 1; k < count; k++) {
-        if (offsets[k] == offsets[k - 1] + 1) run->steps++;
+    for (index_t k = K_GROUP; k < count; k += K_GROUP) {
+        if (offsets[k] == offsets[k - K_GROUP] + K_GROUP) run->steps++;
         else *++run = (run_t){offsets[k], 1};
     }
     return run + 1;
 }
 
 /* K runs through one array after another. Gives the offsets from the first of them. */
-static int list_k_offsets(const real *const *arrays, axes_t each, index_t first, index_t count, index_t *offsets) {
+static int list_k_offsets(const factor_t *const *arrays, axes_t each, index_t first, index_t count, index_t *offsets) {
     int consecutive = 1;
     for (index_t done = 0, run; done < count; done += run) {
         const index_t array = (first + done) / each.size, at = (first + done) % each.size;
@@ -75,7 +79,7 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
     output_t output = {(real *)args[0], (epilogue_t *)args[1]};
     const index_t block_m = args[2], block_n = args[3], packs_lhs = args[4], products = args[6];
     const real *packed = (const real *)args[5];
-    const real *const *all_lhs = (const real *const *)args + 7, *const *all_rhs = all_lhs + products;
+    const factor_t *const *all_lhs = (const factor_t *const *)args + 7, *const *all_rhs = all_lhs + products;
     args += 7 + 2 * products;
     const axes_t batch = read_axes(&args), rows = read_axes(&args), lhs_k = read_axes(&args);
     const axes_t rhs_batch = read_axes(&args), columns = read_axes(&args), rhs_k = read_axes(&args);
@@ -83,16 +87,17 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
 
     const index_t across = ceil_div(columns.size, block_n), down = ceil_div(rows.size, block_m);
     const index_t padded = ceil_div(columns.size, TILE_N) * TILE_N;
-    const index_t k_size = products * lhs_k.size, k_step = ceil_div(k_size, ceil_div(k_size, BLOCK_K) * K_UNROLL) * K_UNROLL;
+    const index_t k_size = ceil_div(products * lhs_k.size, K_GROUP); /* in steps, like k_step and k0 */
+    const index_t k_step = ceil_div(k_size, ceil_div(k_size, BLOCK_K) * K_UNROLL) * K_UNROLL;
     /* Neither of these is a multiple of the cache's stride. */
     const index_t pitch = block_n + TILE_N, panel_stride = (packed ? k_size : k_step | 1) * TILE_N;
     /* Threads that divide the rows meet the data that they had in the kernels before and after. */
     const int by_rows = packed && 4 * rows.size >= columns.size;
     real *block = scratch, *own_panels = block + block_m * pitch;
     real *packed_lhs = own_panels + (k_step | 1) * block_n;
-    index_t row_at[BLOCK_M + TILE_M], k_at[BLOCK_K], in_strip[TILE_M];
+    index_t row_at[BLOCK_M + TILE_M], k_at[BLOCK_K * K_GROUP], in_strip[TILE_M];
     run_t runs[BLOCK_K];
-    for (index_t r = 0; r < TILE_M; r++) in_strip[r] = r;
+    for (index_t r = 0; r < TILE_M; r++) in_strip[r] = r * K_GROUP;
 
     for (index_t task = begin; task < end; task++) {
         const index_t b = task / down / across;
@@ -100,12 +105,13 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
         const index_t n0 = (by_rows ? task : task / down) % across * block_n;
         const index_t height = index_minimum(block_m, rows.size - m0);
         const index_t width = index_minimum(block_n, columns.size - n0);
-        const real *from = all_lhs[0] + offset_at(batch, b);
+        const factor_t *from = all_lhs[0] + offset_at(batch, b);
         list_offsets(rows, m0, height, row_at);
         for (index_t m = height; m % TILE_M; m++) row_at[m] = row_at[m - 1];
 
         for (index_t k0 = 0; k0 < k_size; k0 += k_step) {
             const index_t steps = index_minimum(k_step, k_size - k0);
+            const index_t depth = index_minimum(steps * K_GROUP, products * lhs_k.size - k0 * K_GROUP);
             const int is_last = k0 + steps == k_size;
             const real *panels = own_panels, *next = own_panels;
             if (packed) {
@@ -114,17 +120,17 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
                 next = !is_last ? panels + steps * TILE_N : first + (by_rows || m0 + height == rows.size) * width * k_size;
                 if (is_last && by_rows && n0 + width == columns.size) next = first - n0 * k_size;
             } else if (k0 || !is_last || !m0 || task == begin) { /* else the task before left them there */
-                const int k_is_dense = list_k_offsets(all_rhs, rhs_k, k0, steps, k_at);
-                pack_block(all_rhs[0] + offset_at(rhs_batch, b), columns, n0, width, k_at, steps, k_is_dense, own_panels, panel_stride);
+                const int k_is_dense = list_k_offsets(all_rhs, rhs_k, k0 * K_GROUP, depth, k_at);
+                pack_block(all_rhs[0] + offset_at(rhs_batch, b), columns, n0, width, k_at, depth, k_is_dense, own_panels, panel_stride);
             }
-            list_k_offsets(all_lhs, lhs_k, k0, steps, k_at);
-            if (packs_lhs) pack_lhs(from, row_at, height, k_at, steps, packed_lhs);
+            list_k_offsets(all_lhs, lhs_k, k0 * K_GROUP, depth, k_at);
+            if (packs_lhs) pack_lhs(from, row_at, height, k_at, depth, packed_lhs);
             strip_t strip = {from, in_strip, runs, runs + 1, ceil_div(width, TILE_N), panel_stride, pitch, k0 == 0};
             strip.ends_in_half = strip.panels * TILE_N - width >= TILE_N / 2;
             runs[0] = (run_t){0, steps};
-            if (!packs_lhs) strip.runs_end = list_runs(k_at, steps, runs);
+            if (!packs_lhs) strip.runs_end = list_runs(k_at, depth, runs);
             /* Each panel prefetches one row of the next strip or, if the rows are dense, a share of a later one. */
-            const int rows_are_dense = row_at[1] - row_at[0] == steps;
+            const int rows_are_dense = row_at[1] - row_at[0] == depth;
             strip.rhs_prefetch.advance = packed ? prefetch_advance(height) : 0;
             strip.lhs_prefetch.advance = packs_lhs ? 0 : ceil_div(TILE_M * K_UNROLL * sizeof(real), rows_are_dense ? strip.panels : TILE_M);
             for (index_t m = 0, count; m < height; m += count) {
@@ -132,9 +138,9 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
                 /* A last strip of one or two rows would wait for its panels, so it takes two more. */
                 if (height - m > TILE_M && height - m <= 8 && !packs_lhs && !strip.ends_in_half) count = 4;
                 real *acc = k0 == 0 && is_last ? block : block + m * pitch;
-                if (packs_lhs) strip.lhs = packed_lhs + m / TILE_M * steps * PACKED_M;
+                if (packs_lhs) strip.lhs = (const factor_t *)(packed_lhs + m / TILE_M * steps * PACKED_M);
                 else strip.row_at = row_at + m;
-                strip.lhs_prefetch.at = (const char *)(from + k_at[0] + rows_are_dense * (row_at[m] + 2 * TILE_M * steps));
+                strip.lhs_prefetch.at = (const char *)(from + k_at[0] + rows_are_dense * (row_at[m] + 2 * TILE_M * depth));
                 strip.prefetch_rows = rows_are_dense ? 0 : row_at + m + TILE_M * (m + TILE_M < height);
                 prefetch_panel(&strip, next, m, steps);
                 microkernel(count, &strip, panels, acc);

@@ -20,10 +20,11 @@ from jitloom._engine.backends.cpu.launch import (
     size_of,
     tile_n,
 )
+from jitloom._engine.backends.cpu.microkernels import MicroKernel
 from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.compiler.codegen.writer import Shifted
 from jitloom._engine.compiler.terms import Buffer
-from jitloom._engine.ir.algebra import ceildiv
+from jitloom._engine.ir.algebra import ceildiv, mod
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import ADD
 from jitloom._engine.ir.expr import Index, hint, product
@@ -34,14 +35,15 @@ from jitloom._engine.ir.reindex import Reindex
 BLOCK_M = 192
 BLOCK_N = 128
 BLOCK_K = 256
+"""In steps of the micro-kernel."""
 PACK_N = 64
 PACKED_M = 8
 MAX_MERGED = 64
 
 
-def _source(function: str, dtype: DType) -> KernelSource:
+def _source(function: str, kernel: MicroKernel) -> KernelSource:
     sizes = {"BLOCK_M": BLOCK_M, "BLOCK_K": BLOCK_K, "PACK_N": PACK_N, "PACKED_M": PACKED_M}
-    return library_source(("gemm.h",), function, dtype, **sizes)
+    return library_source(("gemm.h",), function, kernel, **sizes)
 
 
 @dataclass(frozen=True)
@@ -60,22 +62,30 @@ class Matrices:
 
 @dataclass(frozen=True)
 class PackRhs(CpuLibraryCall):
-    """The rhs, packed into the panels that `Gemm` streams through."""
+    """The rhs, packed into the panels that `Gemm` streams through.
 
+    The result has the accumulator's dtype, and each element holds the bits of one step's factors.
+    """
+
+    kernel: MicroKernel
     rhs: Matrices
     start: Index
 
+    @property
+    def steps(self) -> Index:
+        return ceildiv(size_of(self.rhs.k), self.kernel.k_group)
+
     def size(self, dtype: DType) -> Index:
         rhs, tile = self.rhs, tile_n(dtype)
-        return size_of(rhs.batch + rhs.k) * ceildiv(size_of(rhs.free), tile) * tile
+        return size_of(rhs.batch) * self.steps * ceildiv(size_of(rhs.free), tile) * tile
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
         rhs = self.rhs
         across = ceildiv(size_of(rhs.free), PACK_N)
         return Launch(
-            _source("pack_rhs", result.dtype),
+            _source("pack_rhs", self.kernel),
             [Shifted(reads[0], self.start), result, *rhs.arguments],
-            tasks=size_of(rhs.batch) * across * ceildiv(size_of(rhs.k), BLOCK_K),
+            tasks=size_of(rhs.batch) * across * ceildiv(self.steps, BLOCK_K),
             work=result.size * 4,
             is_prepack=True,
         )
@@ -85,6 +95,7 @@ class PackRhs(CpuLibraryCall):
 class Gemm(Prepackable):
     """The sum of the products of pairs of operands, which are all laid out alike."""
 
+    kernel: MicroKernel
     lhs: Matrices
     rhs: Matrices
     starts: tuple[Index, ...]
@@ -95,7 +106,7 @@ class Gemm(Prepackable):
         return -(-hint(size_of(self.lhs.free)) // BLOCK_M)
 
     def prepack_call(self, dtype: DType) -> tuple[CpuLibraryCall, Index] | None:
-        pack = PackRhs(self.rhs, self.starts[1])
+        pack = PackRhs(self.kernel, self.rhs, self.starts[1])
         return (pack, pack.size(dtype)) if len(self.starts) == 2 else None
 
     @property
@@ -108,11 +119,12 @@ class Gemm(Prepackable):
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
         batch, m, n = self.epilogue_space
-        lhs, rhs = self.lhs, self.rhs
+        lhs, rhs, group = self.lhs, self.rhs, self.kernel.k_group
         block_m, block_n = self._block(tile_n(result.dtype))
         factors = [Shifted(*pair) for pair in zip(reads, self.starts, strict=False)]
+        variant = (PACKED_M * group, TILE_M) if self._packs_lhs else (group,)
         arguments: list[LaunchArgument] = [
-            microkernel(result.dtype, *((PACKED_M, TILE_M) if self._packs_lhs else ())),
+            microkernel(self.kernel, *variant),
             *output_arguments(result, epilogue),
             *(block_m, block_n, int(self._packs_lhs)),
             reads[-1] if len(reads) % 2 else 0,
@@ -123,22 +135,28 @@ class Gemm(Prepackable):
             *(epilogue.arguments if epilogue else ()),
         ]
         return Launch(
-            _source("gemm", result.dtype),
+            _source("gemm", self.kernel),
             arguments,
             tasks=batch * ceildiv(m, block_m) * ceildiv(n, block_n),
-            work=batch * m * n * (size_of(lhs.k) * (len(factors) // 2) + 8),
+            work=batch * m * n * (self._steps + 8),
         )
 
     @property
+    def _steps(self) -> Index:
+        return ceildiv(size_of(self.lhs.k) * (len(self.starts) // 2), self.kernel.k_group)
+
+    @property
     def _packs_lhs(self) -> bool:
-        return bool(self.lhs.k) and self.lhs.k[-1][1] != 1
+        """Unless the elements of every step are known to lie side by side."""
+        extent, stride = self.lhs.k[-1] if self.lhs.k else (1, 1)
+        return stride != 1 or mod(extent, self.kernel.k_group) != 0
 
     def _block(self, tile: int) -> tuple[int, int]:
         """Even blocks, as large as the caches allow while every thread still gets several."""
         batch, m, n = self.epilogue_space
         tall = hint(m) if isinstance(m, int) else max(hint(m), BLOCK_M)
         wide = hint(n) if isinstance(n, int) else max(hint(n), BLOCK_N)
-        k = size_of(self.lhs.k) * (len(self.starts) // 2)
+        k = self._steps
         # With a small K a block can be wider in the same cache, and a wider one shares its lhs.
         widening = min(BLOCK_K // k, 8) if isinstance(k, int) else 1
         widest = BLOCK_N * max(widening, 1 + self._packs_lhs)

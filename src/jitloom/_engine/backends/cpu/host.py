@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -21,10 +21,16 @@ class InstructionSet:
     """The float32 elements in a vector register."""
     registers: int
     flags: tuple[str, ...]
+    extensions: tuple[str, ...] = ()
+    """Optional features that a micro-kernel can use, by NumPy's names."""
 
 
 AVX512 = InstructionSet(
-    "avx512", 16, 32, ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c")
+    "avx512",
+    16,
+    32,
+    ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c"),
+    extensions=("AVX512BF16",),
 )
 AVX2 = InstructionSet("avx2", 8, 16, ("-mavx2", "-mfma", "-mf16c"))
 NEON = InstructionSet("neon", 4, 32, ())
@@ -38,7 +44,7 @@ def instruction_set() -> InstructionSet:
         return NEON
     features = getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]
     if features.get("AVX512_SKX"):
-        return AVX512
+        return replace(AVX512, extensions=tuple(filter(features.get, AVX512.extensions)))
     return AVX2 if all(map(features.get, ("AVX2", "FMA3", "F16C"))) else BASELINE
 
 

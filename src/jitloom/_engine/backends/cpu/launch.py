@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 from jitloom._engine.backends.compiled import header
 from jitloom._engine.backends.cpu.host import instruction_set
+from jitloom._engine.backends.cpu.microkernels import MicroKernel, select_microkernel
 from jitloom._engine.backends.kernel_cache import NAME, KernelSource
 from jitloom._engine.compiler.codegen.simd import write_c
 from jitloom._engine.compiler.codegen.writer import Argument, Shifted, short_name
@@ -109,37 +110,43 @@ def tile_n(dtype: DType) -> int:
 
 @cache
 def library_source(
-    files: tuple[str, ...], function: str, dtype: DType, **constants: int
+    files: tuple[str, ...], function: str, kernel: MicroKernel | DType, **constants: int
 ) -> KernelSource:
     """A kernel that is `function` of `files`, which build on microkernel.h."""
-    return calling(function, _library_prelude(files, dtype, constants))
+    return calling(function, _library_prelude(files, kernel, constants))
 
 
 @cache
-def microkernel(dtype: DType, stride: int = 1, min_rows: int = 2) -> KernelSource:
+def microkernel(kernel: MicroKernel | DType, stride: int = 1, min_rows: int = 2) -> KernelSource:
     """A `microkernel_t`; see `multiply_strip`. A prelude of its own has it compiled in parallel."""
     text = (
         f"void {NAME}(index_t rows, const strip_t *strip, const real *panels, real *block) {{\n"
         "    multiply_strip(LHS_STRIDE, MIN_ROWS, rows, strip, panels, block);\n}\n"
     )
     constants = {"LHS_STRIDE": stride, "MIN_ROWS": min_rows}
-    return KernelSource(text, _library_prelude((), dtype, constants))
+    return KernelSource(text, _library_prelude((), kernel, constants))
 
 
-def _library_prelude(files: tuple[str, ...], dtype: DType, constants: dict[str, int]) -> str:
+def _library_prelude(
+    files: tuple[str, ...], kernel: MicroKernel | DType, constants: dict[str, int]
+) -> str:
     library = header(*(f"cpu/{file}" for file in files))
-    return header("cpu/base.h", "index.h") + microkernel_prelude(dtype, **constants) + library
+    return header("cpu/base.h", "index.h") + microkernel_prelude(kernel, **constants) + library
 
 
-def microkernel_prelude(dtype: DType, **constants: int) -> str:
-    """microkernel.h and the macros that it needs."""
-    name = short_name(dtype)
+def microkernel_prelude(kernel: MicroKernel | DType, **constants: int) -> str:
+    """microkernel.h and the macros that it needs. A dtype stands for its own micro-kernel."""
+    if isinstance(kernel, DType):
+        kernel = select_microkernel(kernel, kernel, kernel)
+    name = short_name(kernel.accumulator)
     macros = {
         "TILE_M": TILE_M,
         "TILE_VECTORS": _tile_vectors(),
         "real": f"{name}_t",
         "vec": f"native_{name}",
-        "FMA": f"FMA_{name}",
+        "factor_t": f"{name}_t" if kernel.k_group == 1 else f"u{8 * kernel.lhs.itemsize}_t",
+        "K_GROUP": kernel.k_group,
+        "FMA": kernel.multiply_add,
         **constants,
     }
     return defines(**macros) + header("cpu/microkernel.h")

@@ -1,5 +1,8 @@
 /* The GEMM micro-kernel, the strided axes that lead to it, and the packing of its rhs.
- * `real`, `vec` and FMA come from the includer, as do the register tile's sizes. */
+ * `real`, `vec`, `factor_t`, K_GROUP and FMA come from the includer, as do the register tile's sizes.
+ *
+ * One step multiplies K_GROUP elements of K, whose bits together fill a `real`. Offsets into an
+ * operand count its elements, each a `factor_t`. */
 
 #define WIDTH ((index_t)(sizeof(vec) / sizeof(real)))
 #define TILE_N (TILE_VECTORS * WIDTH)
@@ -10,6 +13,35 @@
 typedef vec unaligned_vec __attribute__((aligned(sizeof(real)), may_alias));
 typedef void epilogue_t(const index_t *args, const real *block, index_t pitch, index_t batch,
                         index_t row, index_t rows, index_t column, index_t columns);
+
+/* `broadcast_step` repeats a step whose elements lie side by side. `gather_step` makes one of
+ * from[k_at[0]], from[k_at[1]] and so on, and GATHER_STEPS a vector of those for consecutive `from`.
+ * Where fewer than K_GROUP elements are `left`, both operands get zeros: one alone could meet an infinity. */
+#if K_GROUP == 1
+INLINE vec broadcast_step(const factor_t *at) { return SPLAT(*at); }
+INLINE real gather_step(const factor_t *from, const index_t *k_at, index_t left) { return from[*k_at]; }
+#define GATHER_STEPS(steps_t, from, k_at, left) (*(const steps_t *)((from) + *(k_at)))
+#else
+INLINE vec broadcast_step(const factor_t *at) {
+    typedef u32_t words __attribute__((vector_size(sizeof(vec))));
+    u32_t word;
+    __builtin_memcpy(&word, at, sizeof word);
+    return (vec)(word | (words){0});
+}
+INLINE real gather_step(const factor_t *from, const index_t *k_at, index_t left) {
+    u32_t word = from[*k_at];
+    UNROLLED for (int i = 1; i < K_GROUP; i++)
+        if (i < left) word |= (u32_t)from[k_at[i]] << i * 32 / K_GROUP;
+    return (union { u32_t word; real step; }){word}.step;
+}
+#define GATHER_STEPS(steps_t, from, k_at, left) ({                                                                            \
+    typedef u32_t words __attribute__((vector_size(sizeof(steps_t))));                                                        \
+    typedef factor_t factors_t __attribute__((vector_size(sizeof(steps_t) / K_GROUP), aligned(1), may_alias));                \
+    words word = __builtin_convertvector(*(const factors_t *)((from) + *(k_at)), words);                                      \
+    UNROLLED for (int i = 1; i < K_GROUP; i++)                                                                                \
+        if (i < (left)) word |= __builtin_convertvector(*(const factors_t *)((from) + (k_at)[i]), words) << i * 32 / K_GROUP; \
+    (steps_t)word; })
+#endif
 
 /* In the arguments: a rank, then an extent and a stride for each axis, outermost first. */
 typedef struct { index_t rank, size; const index_t *pairs; } axes_t;
@@ -54,7 +86,7 @@ typedef struct { const char *at; index_t advance; } prefetch_t;
 
 /* A strip of up to TILE_M rows of the lhs, and the panels that it is multiplied by. */
 typedef struct {
-    const real *lhs;
+    const factor_t *lhs;
     const index_t *row_at;
     const run_t *runs, *runs_end;
     index_t panels, panel_stride; /* of the rhs */
@@ -70,11 +102,11 @@ typedef struct {
 /* The cache lines of a panel that one step reads. A wider panel takes as many more prefetches. */
 #define STEP_LINES ((TILE_VECTORS * sizeof(vec) + 63) / 64)
 
-INLINE void rank1_update(const int rows, const int vectors, const real *const *row, index_t at, const vec *panel, vec acc[][TILE_VECTORS]) {
+INLINE void rank1_update(const int rows, const int vectors, const factor_t *const *row, index_t at, const vec *panel, vec acc[][TILE_VECTORS]) {
     vec column[TILE_VECTORS];
     UNROLLED for (int v = 0; v < vectors; v++) column[v] = panel[v];
     UNROLLED for (int r = 0; r < rows; r++) {
-        const vec broadcast = SPLAT(row[r][at]);
+        const vec broadcast = broadcast_step(row[r] + at);
         UNROLLED for (int v = 0; v < vectors; v++) acc[r][v] = FMA(broadcast, column[v], acc[r][v]);
     }
 }
@@ -82,7 +114,7 @@ INLINE void rank1_update(const int rows, const int vectors, const real *const *r
 /* The first `vectors` of each panel from `begin` to `end`. */
 INLINE void microkernel_body(const int rows, const int vectors, const index_t stride, const strip_t *strip,
                              const real *panels, index_t begin, index_t end, real *block) {
-    const real *row[TILE_M];
+    const factor_t *row[TILE_M];
     UNROLLED for (int r = 0; r < rows; r++) row[r] = strip->lhs + strip->row_at[r];
     const char *lhs = strip->lhs_prefetch.at;
     const index_t rhs_advance = strip->rhs_prefetch.advance, lhs_advance = strip->lhs_prefetch.advance;
@@ -90,7 +122,7 @@ INLINE void microkernel_body(const int rows, const int vectors, const index_t st
     ROLLED for (index_t p = begin; p < end; p++, block += TILE_N) {
         const vec *panel = (const vec *)(panels + p * strip->panel_stride);
         const char *rhs = strip->rhs_prefetch.at + p * strip->panel_stride * sizeof(real);
-        if (strip->prefetch_rows && p < TILE_M) lhs = strip->lhs_prefetch.at + strip->prefetch_rows[p] * sizeof(real);
+        if (strip->prefetch_rows && p < TILE_M) lhs = strip->lhs_prefetch.at + strip->prefetch_rows[p] * sizeof(factor_t);
         vec acc[TILE_M][TILE_VECTORS];
         UNROLLED for (int r = 0; r < rows; r++)
             UNROLLED for (int v = 0; v < vectors; v++) acc[r][v] = (vec){0};
@@ -123,7 +155,7 @@ INLINE void microkernel_body(const int rows, const int vectors, const index_t st
  * variant is a kernel of its own, which they share and get as an argument. */
 typedef void microkernel_t(index_t rows, const strip_t *strip, const real *panels, real *block);
 
-/* The strip's K steps lie `stride` apart. The rows are rounded up as far as TILE_M, and to at least
+/* The strip's K steps lie `stride` elements apart. The rows are rounded up as far as TILE_M, and to at least
  * `min_rows`, so `row_at` and `block` need room for that. Half a panel has enough accumulators to
  * hide their latency only where a panel is wide. */
 INLINE void multiply_strip(const index_t stride, const int min_rows, index_t rows, const strip_t *strip, const real *panels, real *block) {
@@ -160,10 +192,10 @@ static void store_block(const output_t *output, const real *block, index_t pitch
 
 /* Packing the rhs into the panels that the micro-kernel streams through. */
 
-typedef real four __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(real)), may_alias));
+typedef real four __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(factor_t)), may_alias));
 
-/* Four runs of four elements become four rows. */
-INLINE void transpose_four(const real *c0, const real *c1, const real *c2, const real *c3, real *to, index_t pitch) {
+/* Four runs of four steps become four rows. */
+INLINE void transpose_four(const void *c0, const void *c1, const void *c2, const void *c3, real *to, index_t pitch) {
     const four a = *(const four *)c0, b = *(const four *)c1, c = *(const four *)c2, d = *(const four *)c3;
     const four ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
     const four cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
@@ -173,19 +205,25 @@ INLINE void transpose_four(const real *c0, const real *c1, const real *c2, const
     *(four *)(to + 3 * pitch) = (four){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
 }
 
-/* Packs `steps` of K and `width` columns into panels[panel][k][column], `panel_stride` from each other. */
-static void pack_block(const real *from, axes_t columns, index_t n0, index_t width,
-                       const index_t *k_at, index_t steps, int k_is_dense, real *panels, index_t panel_stride) {
+/* Packs `depth` elements of K and `width` columns into panels[panel][step][column], `panel_stride` from each other. */
+static void pack_block(const factor_t *from, axes_t columns, index_t n0, index_t width,
+                       const index_t *k_at, index_t depth, int k_is_dense, real *panels, index_t panel_stride) {
+    const index_t steps = ceil_div(depth, K_GROUP);
     index_t column_at[width], runs = 0;
     list_offsets(columns, n0, width, column_at);
     while (runs < width && column_at[runs] == column_at[runs - runs % WIDTH] + runs % WIDTH) runs++;
     const index_t whole = runs / TILE_N; /* the panels whose vectors are each contiguous */
     for (index_t k = 0; whole && k < steps; k++) {
-        const real *line = from + k_at[k], *next = from + k_at[index_minimum(k + 4, steps - 1)];
+        index_t line_at[K_GROUP], next_at[K_GROUP];
+        UNROLLED for (int i = 0; i < K_GROUP; i++) {
+            line_at[i] = k_at[index_minimum(k * K_GROUP + i, depth - 1)];
+            next_at[i] = k_at[index_minimum((k + 4) * K_GROUP + i, depth - 1)];
+        }
         for (index_t p = 0; p < whole; p++) {
-            __builtin_prefetch(next + column_at[p * TILE_N]);
+            UNROLLED for (int i = 0; i < K_GROUP; i++) __builtin_prefetch(from + next_at[i] + column_at[p * TILE_N]);
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-                ((vec *)(panels + p * panel_stride))[k * TILE_VECTORS + v] = *(const unaligned_vec *)(line + column_at[p * TILE_N + v * WIDTH]);
+                ((vec *)(panels + p * panel_stride))[k * TILE_VECTORS + v] =
+                    GATHER_STEPS(unaligned_vec, from + column_at[p * TILE_N + v * WIDTH], line_at, depth - k * K_GROUP);
         }
     }
     for (index_t n = whole * TILE_N; n < width; n += TILE_N) {
@@ -194,21 +232,23 @@ static void pack_block(const real *from, axes_t columns, index_t n0, index_t wid
         if (filled < TILE_N) __builtin_memset(to, 0, steps * TILE_N * sizeof(real));
         index_t c = 0;
         for (; c + 4 <= filled; c += 4) {
-            const real *c0 = from + column_at[n + c], *c1 = from + column_at[n + c + 1];
-            const real *c2 = from + column_at[n + c + 2], *c3 = from + column_at[n + c + 3];
+            const factor_t *c0 = from + column_at[n + c], *c1 = from + column_at[n + c + 1];
+            const factor_t *c2 = from + column_at[n + c + 2], *c3 = from + column_at[n + c + 3];
             index_t k = 0;
-            for (; k_is_dense && k + 4 <= steps; k += 4) {
-                const index_t at = k_at[k];
+            for (; k_is_dense && k + 4 <= depth / K_GROUP; k += 4) {
+                const index_t at = k_at[k * K_GROUP];
                 __builtin_prefetch(from + column_at[index_minimum(n + c + 4 + k / 4 % 4, width - 1)] + at);
                 transpose_four(c0 + at, c1 + at, c2 + at, c3 + at, to + k * TILE_N + c, TILE_N);
             }
             for (; k < steps; k++) {
-                const index_t at = k_at[k];
-                *(four *)(to + k * TILE_N + c) = (four){c0[at], c1[at], c2[at], c3[at]};
+                const index_t *at = k_at + k * K_GROUP, left = depth - k * K_GROUP;
+                *(four *)(to + k * TILE_N + c) =
+                    (four){gather_step(c0, at, left), gather_step(c1, at, left), gather_step(c2, at, left), gather_step(c3, at, left)};
             }
         }
         for (; c < filled; c++)
-            for (index_t k = 0; k < steps; k++) to[k * TILE_N + c] = from[k_at[k] + column_at[n + c]];
+            for (index_t k = 0; k < steps; k++)
+                to[k * TILE_N + c] = gather_step(from + column_at[n + c], k_at + k * K_GROUP, depth - k * K_GROUP);
     }
 }
 
