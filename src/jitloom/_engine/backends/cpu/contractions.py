@@ -141,7 +141,7 @@ def _as_depthwise(contraction: Contraction) -> Node:
     rhs = rhs.stored_with_last(contraction.batch, row_major(rhs.node.type))
     # Outside the mask there is no product. A zero would make a NaN of an infinite partner.
     rhs = replace(rhs, mask=mask_of(rhs.mask + lhs.mask))
-    return _sum_of_products(lhs, rhs, contraction.result_axes, contraction.k)
+    return sum_of_products(lhs, rhs, contraction.result_axes, contraction.k)
 
 
 def _as_narrow(contraction: Contraction, layouts: Layouts) -> Node | None:
@@ -155,7 +155,7 @@ def _as_narrow(contraction: Contraction, layouts: Layouts) -> Node | None:
     innermost = hint(lhs.node.extents[layouts.order(lhs.node)[-1]])
     is_filter_gradient = n == lanes and batch > 1 and k > m
     if is_filter_gradient or (2 * n <= lanes and innermost >= 4 * lanes):
-        return _sum_of_products(lhs, rhs, contraction.result_axes, contraction.k)
+        return sum_of_products(lhs, rhs, contraction.result_axes, contraction.k)
     return None
 
 
@@ -175,7 +175,7 @@ def _as_tiled_nest(contraction: Contraction, layouts: Layouts) -> Node | None:
     rhs = contraction.rhs.over([*contraction.batch, *k, *n])
     rhs = replace(rhs, node=stored(rhs.node, row_major(rhs.node.type)))
     axes = by_stride(contraction.batch + contraction.m, strides) + n
-    result = _sum_of_products(lhs, rhs, axes, k)
+    result = sum_of_products(lhs, rhs, axes, k)
     result = stored(result, row_major(result.type))
     return reindex(result, contraction.result_axes, axes, in_bounds=True)
 
@@ -192,6 +192,6 @@ def _has_small_rhs(contraction: Contraction) -> bool:
     return fills_vectors and is_small and m >= LARGE_M
 
 
-def _sum_of_products(lhs: Factor, rhs: Factor, axes: Sequence[Axis], k: Sequence[Axis]) -> Node:
+def sum_of_products(lhs: Factor, rhs: Factor, axes: Sequence[Axis], k: Sequence[Axis]) -> Node:
     products = lhs.over([*axes, *k]).node * rhs.over([*axes, *k]).node
     return Node(Reduce("add", len(k)), (products,), ArrayType(extents_of(axes), products.dtype))

@@ -18,7 +18,7 @@ from jitloom._engine.ir.dtypes import FLOAT32
 from jitloom._engine.ir.expr import Axis, hint, volume
 from jitloom._engine.ir.graph import row_major
 from jitloom._engine.ir.node import Node, stored
-from jitloom._engine.ir.reindex import reduce_last, reindex
+from jitloom._engine.ir.reindex import reindex
 from jitloom._engine.ir.sizes import as_size
 
 MIN_PLANE = 256
@@ -72,7 +72,7 @@ def _interleaved(contraction: Contraction, layouts: Layouts) -> Node | None:
     if not all(as_size(side) <= MAX_INTERLEAVED_EXTENT for side in sides):
         return None
     lhs, rhs = (in_memory(each, layouts) for each in _widened(contraction))
-    return _summed(lhs, rhs, contraction.result_axes, contraction.k)
+    return contractions.sum_of_products(lhs, rhs, contraction.result_axes, contraction.k)
 
 
 def _as_filter_gradient(contraction: Contraction, layouts: Layouts) -> Node | None:
@@ -91,7 +91,7 @@ def _as_filter_gradient(contraction: Contraction, layouts: Layouts) -> Node | No
     lhs, rhs = in_memory(lhs, layouts), in_memory(rhs, layouts)
     image, grad = (layouts.strides(each.node, each.index)[0] for each in (lhs, rhs))
     axes = by_stride(contraction.m, image) + by_stride(contraction.n, grad)
-    result = _summed(lhs, rhs, axes, by_stride(contraction.k, image))
+    result = contractions.sum_of_products(lhs, rhs, axes, by_stride(contraction.k, image))
     result = stored(result, row_major(result.type))
     return reindex(result, contraction.result_axes, axes, in_bounds=True)
 
@@ -103,7 +103,3 @@ def _runs(factor: Factor, axes: Sequence[Axis], layouts: Layouts) -> Strided:
 
 def _widened(contraction: Contraction) -> list[Factor]:
     return [each.cast(contraction.dtype) for each in (contraction.lhs, contraction.rhs)]
-
-
-def _summed(lhs: Factor, rhs: Factor, axes: Sequence[Axis], k: Sequence[Axis]) -> Node:
-    return reduce_last("add", lhs.over([*axes, *k]).node * rhs.over([*axes, *k]).node, len(k))
