@@ -16,6 +16,7 @@ from emulated_gpu import new_gpu
 
 import jitloom as jt
 from jitloom._engine.backends import device_named
+from jitloom._engine.backends.memory import HOST_POOL
 from jitloom._engine.errors import DeviceError
 
 collect_ignore = ["libraries"]  # `make test-libraries` runs them
@@ -57,6 +58,12 @@ def rng(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     jt.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _exact_blocks():
+    """Or the bytes in use would depend on the sizes that earlier tests have had."""
+    HOST_POOL._sizes_change = False
 
 
 @pytest.fixture(scope="session")

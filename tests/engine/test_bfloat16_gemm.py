@@ -124,6 +124,7 @@ def test_a_weight_is_prepacked_in_16_bits(rng):
     x, weight = bfloat16(rng.normal(size=(40, 511))), bfloat16(rng.normal(size=(511, 256)))
     clear_plans()
     assert library_calls(x @ weight) == {"PackRhs": 1, "Gemm": 1}
+    (x @ weight).sync()  # packs in the arena, which may grow for that
     before = HOST_POOL.used_bytes
     for _ in range(3):
         (x @ weight).sync()
