@@ -17,7 +17,7 @@ def force_regions(patch):
     for name in ("MAX_CALLS", "MIN_LOOP", "MAX_ROUND"):
         patch(regions, name, 0)
     patch(regions, "token", lambda value: getattr(value.call, "op", None))
-    patch(regions.FlushSite, "unproven", lambda _, regions: set(regions[1::3]))
+    patch(regions.FlushSite, "cold_regions", lambda _, regions: set(regions[1::3]))
 
 
 class Setup(NamedTuple):

@@ -178,7 +178,7 @@ class FlushSite:
         self.streak = 0
         self.recomputed: set[Hashable] = set()
         """The tokens of the values that a later flush had to compute again."""
-        self.shapeless: set[Hashable] = set()
+        self.polymorphic: set[Hashable] = set()
         """The regions that have come in many shapes, and so have one plan for all."""
         self._planned: set[Hashable] = set()
         self._runs: BoundedCache[Hashable, int] = BoundedCache(4096)
@@ -187,7 +187,7 @@ class FlushSite:
     def is_irregular(self) -> bool:
         return len(self._planned) >= FREE_REGIONS
 
-    def unproven(self, regions: Sequence[Hashable]) -> set[Hashable]:
+    def cold_regions(self, regions: Sequence[Hashable]) -> set[Hashable]:
         """Counts a run of each, and gives those that have not earned a plan."""
         planned, found = self._planned, set[Hashable]()
         if planned.issuperset(regions):

@@ -63,13 +63,11 @@ def plan_steps(
     partition = Partition(whole.calls, wanted)
     graphs = list(map(wire, partition.regions))
     signatures, stored, live = _signatures(whole, graphs, wanted, external)
-    if unproven := site.unproven(signatures):
+    if cold := site.cold_regions(signatures):
         graphs = [
             part
             for n, graph in enumerate(graphs)
-            for part in (
-                map(wire, partition.single_ops(n)) if signatures[n] in unproven else (graph,)
-            )
+            for part in (map(wire, partition.single_ops(n)) if signatures[n] in cold else (graph,))
         ]
         signatures, stored, live = _signatures(whole, graphs, wanted, external)
 
@@ -125,8 +123,8 @@ def _variants(
     for signature, by_shapes in groups.items():
         classes = [*by_shapes.values()]
         if len(classes) > MAX_SHAPES:
-            site.shapeless.add(signature)
-        if len(classes) > 1 and (signature in site.shapeless or site.is_irregular):
+            site.polymorphic.add(signature)
+        if len(classes) > 1 and (signature in site.polymorphic or site.is_irregular):
             classes = [[n for members in classes for n in members]]
         for variant, members in enumerate(classes):
             shared = signature._replace(variant=variant), [graphs[n] for n in members]
