@@ -95,6 +95,19 @@ def convolutions(data, dtype):
     return [y, *jt.grad(y * y, [x, w])]
 
 
+def overlapping_windows(data):
+    """cuDNN has no convolution over four axes."""
+    x, w = data.normal(2, 3, 4, 3, 2, 3), data.normal(3, 4, 2, 2, 2, 2)
+    w[0, 0, 0, 0, 0, 0] = np.inf
+    space = [2, 3, 4, 4, 3, 2, 3, 2, 2, 2, 2]
+    products = x.broadcast(space, [2, 7, 8, 9, 10]) * w.broadcast(space, [0, 3, 4, 5, 6])
+    at = ["i0", "i2", "i3+i7", "i4+i8", "i5+i9", "i6+i10"]
+    y = products.reindex_reduce("add", [2, 4, 5, 4, 3, 4], at)
+    kernels = jt.explain(y, device="cuda").kernels
+    assert [type(each.library_call).__name__ for each in kernels if each.library_call] == ["Gemm"]
+    return [y]
+
+
 def read_from_copies(data):
     x = data.normal(2, 24, 24, 32).permute(0, 3, 1, 2)
     depthwise = nn.conv2d(x, data.normal(32, 1, 3, 3), stride=2, padding=1, groups=32)
@@ -122,7 +135,7 @@ def each_of(program, *arguments):
 
 
 GROUPS = {
-    "copies and split-K": [(read_from_copies,), (split_k,)],
+    "copies and split-K": [(read_from_copies,), (overlapping_windows,), (split_k,)],
     "elementwise": [
         *each_of(elementwise, *[(8203, dtype) for dtype in FLOATS]),
         *each_of(broadcasts, (130, 64, "float32"), (67, 126, "float16"), (100, 88, "bfloat16")),

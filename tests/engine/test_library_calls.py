@@ -72,6 +72,33 @@ def test_a_depthwise_transposed_convolution_keeps_an_infinity_in_place(length, t
     np.testing.assert_array_equal(found[0, :, 0], [np.convolve(x, w) for x, w in rows])
 
 
+@pytest.mark.parametrize(
+    ("call", "dtype", "image", "kernel", "stride"),
+    [
+        ("Gemm", "float32", (2, 5, 6, 7), (5, 7, 3, 3), 1),
+        ("Gemm", "float32", (1, 150, 9, 9), (150, 70, 4, 4), 2),
+        ("Gemm", "float64", (3, 4, 2, 2), (4, 5, 9, 9), 1),
+        ("Gemm", "bfloat16", (2, 5, 6, 7), (5, 7, 3, 3), 1),
+        ("Winograd", "float32", (2, 70, 22, 23), (70, 64, 3, 3), 1),
+        (None, "float32", (2, 4, 24, 24), (4, 16, 3, 3), 1),
+        (None, "float32", (1, 64, 32, 32), (64, 3, 4, 4), 2),
+    ],
+)
+def test_a_transposed_convolution_multiplies_no_padding(call, dtype, image, kernel, stride, rng):
+    x, weight = (rng.integers(-2, 3, shape).astype("float32") for shape in (image, kernel))
+    x[0, 0, 0, 0], x[-1, 1, -1, -1] = -0.0, np.inf
+    weight[0, 0, 0, 0], weight[1, 1, -1, 0], weight[2, -1, -1, -1] = np.inf, np.nan, -np.inf
+    clear_plans()
+    y = nn.conv_transpose2d(jt.array(x).cast(dtype), jt.array(weight).cast(dtype), stride=stride)
+    assert set(library_calls(y)) - {"PackRhs", "TransformFilters"} == ({call} if call else set())
+    want = np.zeros(y.shape)
+    for i, j in np.ndindex(kernel[2:]):
+        with np.errstate(invalid="ignore"):
+            reached = want[:, :, i::stride, j::stride][:, :, : image[2], : image[3]]
+            reached += (x[:, :, None] * weight[:, :, i, j, None, None]).sum(1)
+    np.testing.assert_allclose(y.float32().numpy(), want, atol=1e-3)
+
+
 def test_winograd_can_be_switched_off(monkeypatch):
     x, weight = jt.rand(2, 64, 23, 24).sync(), jt.rand(64, 64, 3, 3).sync()
     monkeypatch.setattr(SETTINGS, "allow_winograd", False)

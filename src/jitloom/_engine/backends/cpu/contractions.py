@@ -90,6 +90,8 @@ def _microkernel(contraction: Contraction) -> MicroKernel:
 
 def _is_better_transposed(contraction: Contraction, layouts: Layouts) -> bool:
     lhs, rhs = contraction.lhs, contraction.rhs
+    if lhs.skips_padding:
+        return False
     if lhs.is_windowed:
         # A convolution's weight gradient then has its filters first, as the weight does.
         offset = layouts.offset(lhs.node, lhs.index)
@@ -130,7 +132,7 @@ def _as_gemm(contraction: Contraction, layouts: Layouts) -> Node:
     a = Matrices(*(strided(each, lhs_strides) for each in (batch, m, k)))
     b = Matrices(*(strided(each, rhs_strides) for each in (batch, n, k)))
     axes = batch + m + n
-    gemm = Gemm(_microkernel(contraction), a, b, (lhs_start, rhs_start))
+    gemm = Gemm(_microkernel(contraction), a, b, (lhs_start, rhs_start), lhs.skips_padding)
     result = Node(gemm, (lhs.node, rhs.node), ArrayType(extents_of(axes), contraction.dtype))
     return reindex(result, contraction.result_axes, axes, in_bounds=True)
 
@@ -139,9 +141,12 @@ def _as_depthwise(contraction: Contraction) -> Node:
     """Its vectors run along the groups, and its only masks are those of its loads."""
     lhs, rhs = (each.cast(contraction.dtype) for each in (contraction.lhs, contraction.rhs))
     rhs = rhs.stored_with_last(contraction.batch, row_major(rhs.node.type))
-    # Outside the mask there is no product. A zero would make a NaN of an infinite partner.
-    rhs = replace(rhs, mask=mask_of(rhs.mask + lhs.mask))
-    return sum_of_products(lhs, rhs, contraction.result_axes, contraction.k)
+    return sum_of_products(lhs, _masked(rhs, lhs), contraction.result_axes, contraction.k)
+
+
+def _masked(rhs: Factor, lhs: Factor) -> Factor:
+    """`rhs`, but zero where `lhs` skips its padding."""
+    return replace(rhs, mask=mask_of(rhs.mask + lhs.mask)) if lhs.skips_padding else rhs
 
 
 def _as_narrow(contraction: Contraction, layouts: Layouts) -> Node | None:
@@ -155,6 +160,7 @@ def _as_narrow(contraction: Contraction, layouts: Layouts) -> Node | None:
     innermost = hint(lhs.node.extents[layouts.order(lhs.node)[-1]])
     is_filter_gradient = n == lanes and batch > 1 and k > m
     if is_filter_gradient or (2 * n <= lanes and innermost >= 4 * lanes):
+        rhs = _masked(rhs, contraction.lhs)
         return sum_of_products(lhs, rhs, contraction.result_axes, contraction.k)
     return None
 
@@ -175,7 +181,7 @@ def _as_tiled_nest(contraction: Contraction, layouts: Layouts) -> Node | None:
     rhs = contraction.rhs.over([*contraction.batch, *k, *n])
     rhs = replace(rhs, node=stored(rhs.node, row_major(rhs.node.type)))
     axes = by_stride(contraction.batch + contraction.m, strides) + n
-    result = sum_of_products(lhs, rhs, axes, k)
+    result = sum_of_products(lhs, _masked(rhs, contraction.lhs), axes, k)
     result = stored(result, row_major(result.type))
     return reindex(result, contraction.result_axes, axes, in_bounds=True)
 

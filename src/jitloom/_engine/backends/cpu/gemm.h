@@ -71,16 +71,16 @@ static int list_k_offsets(const factor_t *const *arrays, axes_t each, index_t fi
     return consecutive;
 }
 
-/* Arguments: the micro-kernel, result, epilogue, a block's M and N, whether to pack the lhs, the
+/* Arguments: the micro-kernel, result, epilogue, whether the lhs skips its padding, a block's M and N, whether to pack the lhs, the
  * prepacked rhs or 0, how many products are summed, the lhs of each, the rhs of each, the batch, M and
  * K axes of an lhs, the batch, N and K axes of an rhs, and then the epilogue's own. A task is one block. */
 INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch) {
     microkernel_t *const microkernel = (microkernel_t *)*args++;
     output_t output = {(real *)args[0], (epilogue_t *)args[1]};
-    const index_t block_m = args[2], block_n = args[3], packs_lhs = args[4], products = args[6];
-    const real *packed = (const real *)args[5];
-    const factor_t *const *all_lhs = (const factor_t *const *)args + 7, *const *all_rhs = all_lhs + products;
-    args += 7 + 2 * products;
+    const index_t skips_padding = args[2], block_m = args[3], block_n = args[4], packs_lhs = args[5], products = args[7];
+    const real *packed = (const real *)args[6];
+    const factor_t *const *all_lhs = (const factor_t *const *)args + 8, *const *all_rhs = all_lhs + products;
+    args += 8 + 2 * products;
     const axes_t batch = read_axes(&args), rows = read_axes(&args), lhs_k = read_axes(&args);
     const axes_t rhs_batch = read_axes(&args), columns = read_axes(&args), rhs_k = read_axes(&args);
     output.args = args, output.rows = rows.size, output.columns = columns.size;
@@ -108,6 +108,7 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
         const factor_t *from = all_lhs[0] + offset_at(batch, b);
         list_offsets(rows, m0, height, row_at);
         for (index_t m = height; m % TILE_M; m++) row_at[m] = row_at[m - 1];
+        index_t redone = -1; /* the first row that is summed again, without its padding */
 
         for (index_t k0 = 0; k0 < k_size; k0 += k_step) {
             const index_t steps = index_minimum(k_step, k_size - k0);
@@ -133,7 +134,7 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
             const int rows_are_dense = row_at[1] - row_at[0] == depth;
             strip.rhs_prefetch.advance = packed ? prefetch_advance(height) : 0;
             strip.lhs_prefetch.advance = packs_lhs ? 0 : ceil_div(TILE_M * K_UNROLL * sizeof(real), rows_are_dense ? strip.panels : TILE_M);
-            for (index_t m = 0, count; m < height; m += count) {
+            for (index_t m = index_maximum(redone, 0), count; m < height; m += count) {
                 count = index_minimum(TILE_M, height - m);
                 /* A last strip of one or two rows would wait for its panels, so it takes two more. */
                 if (height - m > TILE_M && height - m <= 8 && !packs_lhs && !strip.ends_in_half) count = 4;
@@ -143,7 +144,12 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
                 strip.lhs_prefetch.at = (const char *)(from + k_at[0] + rows_are_dense * (row_at[m] + 2 * TILE_M * depth));
                 strip.prefetch_rows = rows_are_dense ? 0 : row_at + m + TILE_M * (m + TILE_M < height);
                 prefetch_panel(&strip, next, m, steps);
-                microkernel(count, &strip, panels, acc);
+                if (redone < 0) microkernel(count, &strip, panels, acc);
+                else multiply_skipping_padding(packs_lhs ? PACKED_M * K_GROUP : K_GROUP, count, &strip, panels, acc);
+                if (is_last && skips_padding && redone < 0 && has_nan(acc, pitch, count, width)) {
+                    redone = m, k0 = -k_step;
+                    break;
+                }
                 if (is_last) store_block(&output, acc, pitch, b, m0 + m, count, n0, width);
             }
         }

@@ -100,6 +100,8 @@ class Gemm(Prepackable):
     rhs: Matrices
     starts: tuple[Index, ...]
     """The offset of each operand's first element."""
+    skips_padding: bool = False
+    """Whether a -0 in the lhs is padding, which is not multiplied; see `Factor`."""
 
     @property
     def repeats(self) -> int:
@@ -126,7 +128,7 @@ class Gemm(Prepackable):
         arguments: list[LaunchArgument] = [
             microkernel(self.kernel, *variant),
             *output_arguments(result, epilogue),
-            *(block_m, block_n, int(self._packs_lhs)),
+            *(int(self.skips_padding), block_m, block_n, int(self._packs_lhs)),
             reads[-1] if len(reads) % 2 else 0,
             len(factors) // 2,
             *(factors[::2] + factors[1::2]),

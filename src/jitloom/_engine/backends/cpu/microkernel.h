@@ -167,6 +167,39 @@ INLINE void multiply_strip(const index_t stride, const int min_rows, index_t row
     if (has_half) microkernel_body(TILE_M, TILE_VECTORS / 2, stride, strip, panels, whole, whole + 1, block);
 }
 
+typedef typeof(_Generic((real)0, float: 0u, default: 0ull)) word_t;
+typedef word_t step_bits __attribute__((vector_size(sizeof(vec))));
+
+/* A transposed convolution pads its lhs with -0, which stands for no product at all. That differs
+ * from a zero only beside an infinity or a NaN, so only results that are NaNs need a second look. */
+static int has_nan(const real *block, index_t pitch, index_t rows, index_t columns) {
+    step_bits nans = {0};
+    for (index_t r = 0; r < rows; r++, block += pitch)
+        for (const vec *x = (const vec *)block; (const real *)x < block + columns; x++) nans |= (step_bits)(*x != *x);
+    int found = 0;
+    for (int lane = 0; lane < WIDTH; lane++) found |= nans[lane] != 0;
+    return found;
+}
+
+/* As `multiply_strip`, with the same bits, except that whatever meets padding is made finite. */
+static void multiply_skipping_padding(index_t stride, index_t rows, const strip_t *strip, const real *panels, real *block) {
+    const word_t exponent = (word_t)1 << (8 * sizeof(factor_t) - 2), element = ~0ull >> (64 - 8 * sizeof(factor_t));
+    for (index_t at = 0; at < rows * strip->panels; at++) {
+        const factor_t *row = strip->lhs + strip->row_at[at % rows];
+        const vec *panel = (const vec *)(panels + at / rows * strip->panel_stride);
+        vec acc[TILE_VECTORS] = {0}, *to = (vec *)(block + at % rows * strip->pitch + at / rows * TILE_N);
+        for (const run_t *run = strip->runs; run < strip->runs_end; run++)
+            ROLLED for (index_t k = 0; k < run->steps; k++, panel += TILE_VECTORS) {
+                const vec step = broadcast_step(row + run->start + k * stride);
+                word_t cleared = 0;
+                for (int shift = 0; shift < 8 * sizeof(real); shift += 8 * sizeof(factor_t))
+                    if ((((step_bits)step)[0] >> shift & element) == 2 * exponent) cleared |= exponent << shift;
+                for (int v = 0; v < TILE_VECTORS; v++) acc[v] = FMA(step, (vec)((step_bits)panel[v] & ~cleared), acc[v]);
+            }
+        for (int v = 0; v < TILE_VECTORS; v++) to[v] = strip->is_first ? acc[v] : acc[v] + to[v];
+    }
+}
+
 /* The advance with which the strips of `rows`, one after another, prefetch one whole panel. The
  * hardware prefetcher fills in the lines that a larger one would skip. */
 INLINE index_t prefetch_advance(index_t rows) { return ceil_div(K_UNROLL * TILE_N * sizeof(real), ceil_div(rows, TILE_M)); }

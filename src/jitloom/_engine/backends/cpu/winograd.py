@@ -135,6 +135,7 @@ class Winograd(Prepackable):
     shape: Shape
     image: Operand
     weights: Operand
+    skips_padding: bool
 
     @property
     def repeats(self) -> int:
@@ -161,7 +162,8 @@ class Winograd(Prepackable):
             _source("forward", "winograd_conv", self.patch),
             [
                 microkernel(FLOAT32),
-                *(transformed, *output_arguments(result, epilogue), block, *self.shape),
+                *(transformed, *output_arguments(result, epilogue), block),
+                *(int(self.skips_padding), *self.shape),
                 *self.image.arguments(image),
                 *self.weights.arguments(weights),
                 *(epilogue.arguments if epilogue else ()),
@@ -269,7 +271,8 @@ def as_winograd(contraction: Contraction, layouts: Layouts) -> Node | None:
         if image is None or len(by_filter) != 1 or len(by_channel) != 1:
             return None
         weights = Operand(start, (by_filter[0][1], by_channel[0][1], *(strides[t] for t in taps)))
-        call, axes = Winograd(patch, shape, image, weights), samples + positions + filters
+        call = Winograd(patch, shape, image, weights, lhs.skips_padding)
+        axes = samples + positions + filters
         result = Node(call, (node, other), ArrayType(extents_of(axes), FLOAT32))
         return reindex(result, contraction.result_axes, axes, in_bounds=True)
 

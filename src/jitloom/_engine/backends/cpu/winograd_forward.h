@@ -136,7 +136,7 @@ static index_t list_unbounded(shape_t shape, const stats_t *patch_stats, index_t
 }
 
 /* `windows` has room for a strip of one block, and `acc` for a row of each pixel. */
-static void conv_direct(microkernel_t *microkernel, const image_t *image, index_t channels, const real *blocks, const stats_t *patch_stats,
+static void conv_direct(microkernel_t *microkernel, int skips_padding, const image_t *image, index_t channels, const real *blocks, const stats_t *patch_stats,
                         const i32_t *numbers, index_t count, real *windows, real *acc, real *results) {
     index_t row_at[TILE_M];
     for (index_t c0 = 0; c0 < channels; c0 += BLOCK_CHANNELS) {
@@ -150,24 +150,28 @@ static void conv_direct(microkernel_t *microkernel, const image_t *image, index_
                 const i32_t number = numbers[first + r];
                 patch_t at = patch_stats[number / (PATCH * PATCH)].place;
                 at.top += number / PATCH % PATCH, at.left += number % PATCH;
-                ROLLED for (int tap = 0; tap < 9; tap++)
-                    __builtin_memcpy(windows + row_at[r] + tap * steps, pixel_at(image, at.sample, at.top + tap / 3, at.left + tap % 3) + c0,
-                                     steps * sizeof(real));
+                ROLLED for (int tap = 0; tap < 9; tap++) {
+                    const real *pixel = pixel_at(image, at.sample, at.top + tap / 3, at.left + tap % 3);
+                    real *to = __builtin_memcpy(windows + row_at[r] + tap * steps, pixel + c0, steps * sizeof(real));
+                    for (index_t c = 0; skips_padding && c < steps; c++) to[c] = pixel == ZEROS ? -0.0f : to[c] + 0.0f;
+                }
             }
-            microkernel(rows, &strip, block_at(blocks, channels, c0 / BLOCK_CHANNELS)->taps, acc + first * TILE_N);
+            const real *taps = block_at(blocks, channels, c0 / BLOCK_CHANNELS)->taps;
+            if (skips_padding) multiply_skipping_padding(1, rows, &strip, taps, acc + first * TILE_N);
+            else microkernel(rows, &strip, taps, acc + first * TILE_N);
         }
     }
     for (index_t n = 0; n < count; n++) __builtin_memcpy(results + numbers[n] * BLOCK_FILTERS, acc + n * TILE_N, TILE_N * sizeof(real));
 }
 
-/* Arguments: the micro-kernel, the transformed filters or 0, result, epilogue, patches in a block, shape_t,
- * image_t, weights_t, and then the epilogue's own. A task is a block of patches and BLOCK_FILTERS filters. */
+/* Arguments: the micro-kernel, the transformed filters or 0, result, epilogue, patches in a block, whether
+ * the image skips its padding, shape_t, image_t, weights_t, and then the epilogue's own. A task is a block of patches and BLOCK_FILTERS filters. */
 INLINE void winograd_conv(const index_t *args, index_t begin, index_t end, void *scratch) {
     microkernel_t *const microkernel = (microkernel_t *)*args++;
     const real *transformed = (const real *)args[0];
     output_t output = {(real *)args[1], (epilogue_t *)args[2]};
-    const index_t block = args[3];
-    args += 4;
+    const index_t block = args[3], skips_padding = args[4];
+    args += 5;
     const shape_t shape = READ(shape_t, args);
     const image_t image = READ(image_t, args);
     const weights_t weights = READ(weights_t, args);
@@ -223,7 +227,9 @@ INLINE void winograd_conv(const index_t *args, index_t begin, index_t end, void 
             }
             real *own = results[0][0][0] + n;
             const index_t unbounded = list_unbounded(shape, patch_stats, count, blocks, own, unproven, numbers);
-            if (unbounded) conv_direct(microkernel, &image, shape.channels, blocks, patch_stats, numbers, unbounded, workspace, acc, own);
+            for (int again = 0; unbounded && again <= skips_padding; again++)
+                if (!again || has_nan(acc, TILE_N, unbounded, TILE_N))
+                    conv_direct(microkernel, again, &image, shape.channels, blocks, patch_stats, numbers, unbounded, workspace, acc, own);
         }
         for (index_t t = 0; t < count; t++) {
             const patch_t patch = patch_stats[t].place;

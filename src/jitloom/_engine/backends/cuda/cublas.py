@@ -16,7 +16,7 @@ from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.compiler.codegen.writer import Argument, Shifted
 from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
 from jitloom._engine.compiler.graph_passes.layout import Layouts
-from jitloom._engine.compiler.graph_passes.rewrites import polyphase, split_k
+from jitloom._engine.compiler.graph_passes.rewrites import col2im, split_k
 from jitloom._engine.compiler.loop_passes.simt_schedule import fits_int32
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import is_nonnegative
@@ -139,8 +139,7 @@ def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
         if result is not None:
             return result
     if contraction.windows:
-        whole = replace(contraction, rounded_to=None)
-        return polyphase(whole, lambda phase: _as_gemm(phase, layouts))
+        return col2im(contraction, lambda columns: _as_gemm(columns, layouts))
     batch, m, n, k = contraction.hints
     tiles = batch * -(-m // TILE) * -(-n // TILE)
     splits = min(MIN_TILES // tiles, k // MIN_SPLIT_K)

@@ -31,6 +31,9 @@ class Factor:
     node: Node
     index: tuple[Index, ...]
     mask: Mask = ()
+    skips_padding: bool = False
+    """Whether there is no product at all outside the mask, so that an infinite partner makes no
+    NaN there. A padded copy then has -0 in those places, and in no others."""
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
@@ -43,7 +46,7 @@ class Factor:
 
     def substituted(self, values: dict[Axis, Index]) -> Factor:
         index = tuple([substitute(i, values) for i in self.index])
-        return Factor(self.node, index, mask_of(substitute(c, values) for c in self.mask))
+        return replace(self, index=index, mask=mask_of(substitute(c, values) for c in self.mask))
 
     def cast(self, dtype: DType) -> Factor:
         return replace(self, node=self.node.cast(dtype))

@@ -1,4 +1,4 @@
-"""Rewrites that prepare a contraction for a GEMM or a nest: split-K, polyphase and padding."""
+"""Rewrites that prepare a contraction for a GEMM or a nest: split-K, windows and padding."""
 
 from __future__ import annotations
 
@@ -24,11 +24,19 @@ from jitloom._engine.ir.algebra import (
     indices,
     mod,
 )
-from jitloom._engine.ir.elementwise import constant, where
+from jitloom._engine.ir.elementwise import EQ, constant, where
 from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, extents_of, hint, step_hint
 from jitloom._engine.ir.graph import Graph
-from jitloom._engine.ir.node import Node, stored
-from jitloom._engine.ir.reindex import Reindex, broadcast_to, mask_holds, reduce_last, reindex
+from jitloom._engine.ir.node import ArrayType, Node, stored
+from jitloom._engine.ir.reindex import (
+    Reindex,
+    ReindexReduce,
+    broadcast_to,
+    index_map,
+    mask_holds,
+    reduce_last,
+    reindex,
+)
 from jitloom._engine.ir.sizes import as_size, specialize_zero_one
 
 
@@ -63,6 +71,23 @@ def split_k(
     )
     space = (*gemm.result_axes, k_outer)
     return reduce_last("add", reindex(lower(batched), space, batched.result_axes, in_bounds=True))
+
+
+def col2im(contraction: Contraction, lower: Callable[[Contraction], Node]) -> Node:
+    """A contraction that scatters through windows, as a product for each tap and their scatter."""
+    windows, space = contraction.windows, contraction.result_axes
+    positions = {window.axis: window.position for window in windows}
+    columns = replace(
+        contraction,
+        m=tuple(positions.get(axis, axis) for axis in contraction.m),
+        n=(*(window.tap for window in windows), *contraction.n),
+        windows=(),
+        rounded_to=None,
+    )
+    places = {w.axis: w.position * w.stride + w.tap * w.dilation + w.offset for w in windows}
+    at = [places.get(axis, own) for axis, own in zip(space, coordinates(space), strict=True)]
+    scatter = ReindexReduce("add", index_map(columns.result_axes, extents_of(space), at))
+    return Node(scatter, (lower(columns),), ArrayType(extents_of(space), contraction.dtype))
 
 
 def polyphase(contraction: Contraction, lower: Callable[[Contraction], Node]) -> Node:
@@ -103,9 +128,10 @@ def _gather_form(contraction: Contraction, phases: Sequence[int]) -> Contraction
         taps.append(tap)
         values |= solved
     lhs = contraction.lhs.substituted(values)
+    mask = bounds_mask(lhs.index, lhs.node.extents)
     return replace(
         contraction,
-        lhs=Factor(lhs.node, lhs.index, bounds_mask(lhs.index, lhs.node.extents)),
+        lhs=Factor(lhs.node, lhs.index, mask, skips_padding=bool(mask)),
         rhs=contraction.rhs.substituted(values),
         m=tuple(rows.values()),
         k=(*taps, *contraction.k),
@@ -150,7 +176,12 @@ def padded(factor: Factor) -> Factor:
     space = indices(*(extent for _, extent in ranges))
     at = [axis + low for axis, (low, _) in zip(coordinates(space), ranges, strict=True)]
     shifted = tuple([i - low for i, (low, _) in zip(factor.index, ranges, strict=True)])
-    return Factor(reindex(factor.node, space, at), shifted)
+    node = factor.node
+    if not factor.skips_padding:
+        return Factor(reindex(node, space, at), shifted)
+    zero = constant(0.0, node.dtype)
+    marked = reindex(where(EQ(node, zero), zero, node), space, at, fill=constant(-0.0, node.dtype))
+    return Factor(marked, shifted, skips_padding=True)
 
 
 def in_memory(factor: Factor, layouts: Layouts) -> Factor:

@@ -54,6 +54,8 @@ def select_library_calls(graph: Graph, target: Target) -> Graph:
                 if len(readers[old]) == 1 and _adds_bias(biased := readers[old][0], old):
                     contraction = replace(contraction, biased_to=_common_rounding(readers[biased]))
             if (result := target.claim(contraction, layouts)) is not None:
+                if isinstance(result.primitive, ReindexReduce):
+                    result = as_gather(result, target)
                 node = Node(ReindexReduce("add", output_map), (result,), node.type)
         return as_gather(node, target)
 
