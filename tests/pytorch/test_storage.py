@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import io
 import mmap
 import pickle
 
@@ -129,6 +130,36 @@ def a_deep_copy_keeps_a_view_in_another_dtype(torch, n):
     return integers[:2], x[:, 0]
 
 
+def a_deep_copy_keeps_a_part_in_another_dtype_and_back(torch, n):
+    x = torch.ones(2, n)
+    originals = [x[1, 1:].view(torch.int32), x, x.view(torch.uint8).view(torch.float32)]
+    integers, floats, back = copy.deepcopy(copy.deepcopy(originals))
+    floats[1, 1] = 0
+    return integers[:2], back[:, :2], x[:, 1]
+
+
+def saved(torch, content):
+    torch.save(content, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file)
+
+
+def a_file_keeps_a_view_in_another_dtype_and_back(torch, n):
+    x = torch.ones(2, n)
+    back, whole = saved(torch, [x[1].view(torch.uint8).view(torch.float32)[1:], x])
+    whole[1, 1] = 0
+    with pytest.raises((RuntimeError, ValueError), match="view the same"):
+        saved(torch, [x, x.view(torch.int32)])
+    return back[:2], back.storage_offset(), saved(torch, x.view(torch.int32).t())[:2]
+
+
+def shared_memory_takes_a_view_in_another_dtype_along(torch, n):
+    x = torch.ones(2, n)
+    integers = x[1].view(torch.int32)
+    x.share_memory_()[1, 0] = 0
+    return integers[:2], integers.is_shared()
+
+
 def a_result_goes_to_the_storage_of_an_empty_out(torch, n):
     x = torch.zeros(n)
     torch.add(torch.ones(2), 1, out=x[1:1])
@@ -186,6 +217,9 @@ PROGRAMS = [
     an_optimiser_writes_to_shared_weights,
     a_deep_copy_keeps_views_and_strides,
     a_deep_copy_keeps_a_view_in_another_dtype,
+    a_deep_copy_keeps_a_part_in_another_dtype_and_back,
+    a_file_keeps_a_view_in_another_dtype_and_back,
+    shared_memory_takes_a_view_in_another_dtype_along,
     a_result_goes_to_the_storage_of_an_empty_out,
     a_pickle_keeps_the_order_of_axes,
     resizing_keeps_the_storage,

@@ -134,7 +134,7 @@ def placeholder_value(type: ArrayType) -> Value:
 class Borrowed:
     """A write is computed at once and goes to the array, or else ends the sharing."""
 
-    __slots__ = ("array", "snapshot", "writes_through")
+    __slots__ = ("__weakref__", "array", "snapshot", "writes_through")
 
     def __init__(self, array: Array, writes_through: bool) -> None:
         self.array, self.writes_through = array, writes_through

@@ -15,7 +15,6 @@ from typing import Any
 from weakref import ref
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from jitloom._engine.backends.base import LOCK
@@ -30,8 +29,8 @@ from jitloom.torch._ops import creation
 from jitloom.torch._ops.conversion import clone
 from jitloom.torch._ops.dispatch import DisableTorchFunction
 from jitloom.torch._ops.registry import method
-from jitloom.torch._tensor import devices, exchange, storages
-from jitloom.torch._tensor.exchange import shared_array
+from jitloom.torch._tensor import devices, exchange
+from jitloom.torch._tensor.shared_bytes import SharedBytes, shared_bytes
 from jitloom.torch._tensor.tensor import Tensor, is_internal
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -124,14 +123,16 @@ def own_attributes(x: Tensor) -> dict[str, Any]:
 
 
 def _copied_base(base: Tensor, memo: dict[Any, Any]) -> Tensor:
-    """The two sides of a `view(dtype)` are bases that borrow the same bytes."""
-    whole = clone(aliasing.detached(base, Tensor))
+    group, array = shared_bytes(base), base._storage.array
+    if group is None or array is None:
+        whole: Tensor = clone(aliasing.detached(base, Tensor))
+    else:
+        if group not in memo:
+            memo[group] = (buffer := group.read().copy()), SharedBytes([buffer])
+        buffer, copied = memo[group]
+        whole = creation.from_numpy(group.same_view(array, buffer))
+        copied.add(whole)
     whole._layout = base._layout
-    if (array := aliasing.borrowed_view(base)) is not None:
-        other = memo.setdefault(("bytes", byte_bounds(array)), whole)
-        if other.dtype is not whole.dtype:
-            place = storages.flat(other).view(whole.dtype), *base._strided()[:2], 0
-            return creation.from_numpy(shared_array(storages.view_of(*place)))
     return whole
 
 

@@ -23,7 +23,7 @@ from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._ops import creation
 from jitloom.torch._ops.queries import numel
 from jitloom.torch._ops.registry import function, method, named, operation
-from jitloom.torch._tensor import dtypes
+from jitloom.torch._tensor import dtypes, shared_bytes
 from jitloom.torch._tensor.tensor import Tensor
 
 
@@ -33,11 +33,14 @@ def _reinterpreted(input: Tensor, dtype: dtypes.dtype) -> Tensor:
     if dtype is input.dtype:
         return input.detach()
     try:
-        return creation.from_numpy(shared_array(input).view(dtype._numpy))
+        made: Tensor = creation.from_numpy(shared_array(input).view(dtype._numpy))
     except ValueError as error:
         raise ShapeError(
             f"A tensor of {input.dtype} cannot be viewed as {dtype}: {error}"
         ) from None
+    if not aliasing.negations(input):
+        shared_bytes.join(input, made)
+    return made
 
 
 @impure
@@ -107,6 +110,11 @@ def _are_interleaved(bases: list[Tensor]) -> bool:
 
 def relocate(x: Tensor, allocate: Callable[[int], NDArray[np.uint8]]) -> None:
     """Move the storage of `x` to new bytes, where the parts of a complex one are interleaved."""
+    if group := shared_bytes.shared_bytes(x):
+        group.move_to(allocate(group.stop - group.start))
+        for base in x._bases():
+            base._storage.has_address = True
+        return
     bases = list({id(r._storage): r for r in x._bases()}.values())
     type, layout = bases[0]._stored.type, bases[0]._strided()
     has_gaps = not _layout.is_compact(*layout[:2])

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from jitloom._engine.ir.node import ArrayType, Shape
 from jitloom._engine.tensor import layout
+from jitloom._engine.tensor.aliasing import negations
 from jitloom._engine.tensor.layout import Layout, span
 from jitloom._engine.tensor.numpy_views import numpy_view
 from jitloom._engine.tensor.tape import STOPPED
@@ -24,7 +25,8 @@ from jitloom.torch._ops import creation
 from jitloom.torch._ops.dispatch import DisableTorchFunction
 from jitloom.torch._tensor import devices, dtypes, storages
 from jitloom.torch._tensor.copying import own_attributes
-from jitloom.torch._tensor.exchange import elements
+from jitloom.torch._tensor.exchange import elements, shared_array
+from jitloom.torch._tensor.shared_bytes import SharedBytes, shared_bytes
 from jitloom.torch._tensor.tensor import Tensor, is_internal
 from jitloom.torch.nn.parameter import Parameter, is_lazy
 from jitloom.torch.storage import untyped_storage
@@ -73,6 +75,8 @@ class Saver:
         shape, strides, offset, _ = x._strided()
         if 0 in shape:
             return None
+        if (group := shared_bytes(x)) and not negations(x):
+            return self._view_of_bytes(x, group)
         parts, bases = x._parts or (x,), x._bases()
         if not all(map(_lies_at_its_strides, parts)) or (x._parts and not _is_planar(x, *bases)):
             is_compact = layout.is_compact(shape, strides)
@@ -81,6 +85,25 @@ class Saver:
         if key not in self._storages:
             self._storages[key] = _stored(Tensor._from_parts(*bases) if x._parts else bases[0])
         return stored.View(self._storages[key], offset, strides)
+
+    def _view_of_bytes(self, x: Tensor, group: SharedBytes) -> stored.View | None:
+        array = shared_array(x)
+        size, dtype = array.itemsize, array.dtype
+        count = (group.stop - group.start) // size
+
+        def read() -> NDArray[Any]:
+            return group.read()[: count * size].view(array.dtype)  # `array` keeps the bytes alive
+
+        whole = self._storages.setdefault((group,), stored.FileTensor(dtype, (count,), read))
+        if whole.dtype != dtype:
+            raise CheckpointError(
+                f"Tensors that view the same bytes as {whole.dtype} and as {dtype} cannot be saved "
+                "together.",
+                hint="Save a clone() of one of them.",
+            )
+        offset, is_misaligned = divmod(array.ctypes.data - group.start, size)
+        strides = tuple(step // size for step in array.strides)
+        return None if is_misaligned else stored.View(whole, offset, strides)
 
 
 def _is_planar(x: Tensor, real: Tensor, imaginary: Tensor) -> bool:
