@@ -271,3 +271,47 @@ def test_many_parts_that_do_not_fit_are_refused():
 def test_any_cut_gives_the_whole_plans_result(seed, monkeypatch):
     force_regions(monkeypatch.setattr)
     compare_with_reference("cpu", seed)
+
+
+def attend(join, w, rounds):
+    history = [jt.ones(2, 3)]
+    for _ in range(rounds):
+        memory = join(history, 1).reshape(2, -1, 3)
+        history.append((memory.sqr().mean(1) * w).sin())
+    return history[-1]
+
+
+@pytest.mark.parametrize("join", [jt.stack, jt.concat])
+def test_a_list_that_is_joined_in_each_round_plans_nothing_for_more_rounds(join):
+    def train(rounds):
+        w = jt.array([0.5, 1.5, 2.5])
+        gradient = jt.grad(attend(join, w, rounds), w).numpy()
+        history, slopes = [np.ones(3)], [np.zeros(3)]
+        for _ in range(rounds):
+            mean = np.square(history).mean(0)
+            slope = 2 * np.multiply(history, slopes).mean(0)
+            history.append(np.sin(mean * w.numpy()))
+            slopes.append(np.cos(mean * w.numpy()) * (mean + slope * w.numpy()))
+        assert_allclose(gradient, 2 * slopes[-1], rtol=1e-4, atol=1e-6)
+
+    for rounds in (30, 41, 22, 35):
+        train(rounds)
+    assert spent(train, 53).plans == 0
+
+
+def test_a_growing_join_shares_neither_writes_nor_gradients():
+    parts, joins = [], []
+    for n in range(6):
+        parts.append(jt.full([2], float(n)))
+        if n == 4:
+            parts[1][0] = 9
+        joins.append(jt.stack(parts))
+        joins[-1][0, 1] = -1 if n == 2 else 0
+    assert_array_equal(joins[-1].numpy(), [[0, 0], [9, 1], [2, 2], [3, 3], [4, 4], [5, 5]])
+    parts, joins = [], []
+    for n in range(5):
+        parts.append(jt.full([2], float(n)))
+        joins.append(jt.stack(parts))
+    third, first = jt.grad(sum(each.sum() for each in joins), [joins[2], parts[0]])
+    assert_array_equal(third.numpy(), np.ones((3, 2)))
+    assert_array_equal(first.numpy(), [5, 5])

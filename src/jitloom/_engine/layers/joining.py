@@ -1,23 +1,31 @@
 """Joins of many parts, such as the results of a loop's rounds.
 
 One call with all of them as operands would be traced and planned anew for each count. So each part
-is placed by a call of its own, and those calls share a plan.
+is placed by a call of its own, and those calls share a plan. A list that is joined again in each
+round, as a decoder's history is, extends the last round's result by one call.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import ref
 
-from jitloom._engine.ir.capture import capturing
+from jitloom._engine.backends.base import LOCK
+from jitloom._engine.bounded import BoundedCache
+from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops import manipulation
 from jitloom._engine.ops.elementwise import cast
 from jitloom._engine.ops.indexing import WHOLE
+from jitloom._engine.ops.shapes import identity
 from jitloom._engine.ops.traits import Op
 from jitloom._engine.purity import pure
+from jitloom._engine.runtime.batched import TRANSFORMS
 from jitloom._engine.tensor.base import TensorT, apply
+from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.tape import STOPPED
 
 FEW_EQUAL_PARTS, FEW_PARTS = 12, 64
 """Parts of different shapes, like a DenseNet's, seldom come from a loop whose count changes."""
@@ -26,6 +34,57 @@ FEW_EQUAL_PARTS, FEW_PARTS = 12, 64
 @pure
 def join(kind: type[TensorT], op: Op, parts: Sequence[TensorT], axis: int) -> TensorT:
     """`op` is `concat` or `stack`."""
+    if CAPTURES or TRANSFORMS:
+        return _join_all(kind, op, parts, axis)
+    key = op, axis, parts[0]._stored.serial, CONTEXT.grad_enabled
+    last = _LAST_JOINS.get(key)
+    if last is None or last.length != len(parts) - 1 or not _are_alike(parts):
+        _LAST_JOINS.put(key, _LastJoin(len(parts)))
+        return _join_all(kind, op, parts, axis)
+
+    tracked = [part._tracked() for part in parts]
+    versions = [(value.serial, node.serial, node.stopped) for value, node in tracked]
+    if versions[:-1] == last.versions and (earlier := last.result(kind)) is not None:
+        extend = manipulation.push if op is manipulation.stack else op
+        joined = apply(kind, extend, (earlier, parts[-1]), (("axis", axis),))
+    else:
+        joined = _join_all(kind, op, parts, axis)
+    # The caller gets a node of its own, whose gradient has no share of the later joins'.
+    result: TensorT = apply(kind, identity, (joined,))
+    _LAST_JOINS[key] = _LastJoin(len(parts), versions, ref(result._stored), ref(joined._grad_fn))
+    return result
+
+
+class _LastJoin(NamedTuple):
+    """Of a list, which is known by its first part. It keeps nothing alive."""
+
+    length: int
+    versions: Any = None
+    value: Any = None
+    node: Any = None
+
+    def result(self, kind: type[TensorT]) -> TensorT | None:
+        with LOCK:  # a running flush may be overwriting a value that only it reaches
+            value, node = self.value(), self.node()
+        if value is None or node is None or node.inputs is None:
+            return None
+        if node is not STOPPED and node.step is None:  # pruned
+            return None
+        holder = value.holder
+        tensor = kind._of(value, node)
+        value.holder = holder
+        return tensor
+
+
+_LAST_JOINS: BoundedCache[Hashable, _LastJoin] = BoundedCache(64)
+
+
+def _are_alike(parts: Sequence[TensorT]) -> bool:
+    type = parts[0]._stored.type
+    return bool(type.size) and all(part._stored.type is type for part in parts)
+
+
+def _join_all(kind: type[TensorT], op: Op, parts: Sequence[TensorT], axis: int) -> TensorT:
     joined: Any = None
     is_many = len(parts) > FEW_EQUAL_PARTS and not capturing()
     types = [part._stored.type for part in parts] if is_many else []

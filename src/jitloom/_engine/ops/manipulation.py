@@ -74,6 +74,13 @@ def stack(*parts: Node, axis: int) -> Node:
     return concat(*(unsqueeze(part, axis=axis) for part in parts), axis=axis)
 
 
+@saves_nothing
+@composite
+def push(stacked: Node, part: Node, *, axis: int) -> Node:
+    """A stack with one more part."""
+    return concat(stacked, unsqueeze(part, axis=axis), axis=axis)
+
+
 def _place(joined: Node | None, part: Node, *, shape: Shape, key: Key) -> Node:
     """A join so far, with one more part. Floats stay in their working dtype until the last.
 
