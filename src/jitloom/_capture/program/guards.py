@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 
 @dataclass(eq=False)
@@ -30,17 +30,33 @@ def listed(items: Iterable[str]) -> str:
     return "".join(f"{each}, " for each in items)
 
 
+Inspected: TypeAlias = tuple[str, ...] | None
+"""For a shallow guard, code for the objects whose classes and referents alone decide it. The first
+is a variable, and each other is a referent of one before it."""
+
+
 class GuardLine(NamedTuple):
     code: str
     failure: str
     """What has changed if it raises or, for a test, if it is false."""
     is_test: bool
+    inspected: Inspected = None
+    others: tuple[str, ...] = ()
+    """If given, `code` is a set of addresses, and none of these objects may have one."""
+
+    @property
+    def text(self) -> str:
+        if not self.others:
+            return self.code
+        return f"{self.code}.isdisjoint(map(id, [{listed(self.others)}]))"
 
 
 class Guards:
     def __init__(self) -> None:
         self.lines: list[GuardLine] = []
         self.namespace: dict[str, Any] = {}
+        self.modules: set[str] = set()
+        """The variables that hold modules."""
         self._names: dict[int, str] = {}
         self._tested: set[str] = set()
 
@@ -59,16 +75,26 @@ class Guards:
         """For an object that is the same in every call."""
         return Source(self.constant(value), (id(value),), description)
 
-    def fetch(self, owner: Source, key: Hashable, code: str, description: str) -> Source:
+    def fetch(
+        self, owner: Source, key: Hashable, code: str, description: str, inspected: Inspected = None
+    ) -> Source:
         """For the part of `owner` that `code` gives, and that `key` tells from its other parts."""
         source = Source(f"o{len(self.lines)}", (*owner.path, key), description)
-        self.run(f"{source.name} = {code}", f"{description} is gone")
+        self.run(f"{source.name} = {code}", f"{description} is gone", inspected)
         return source
 
-    def run(self, code: str, failure: str) -> None:
-        self.lines.append(GuardLine(code, failure, False))
+    def run(self, code: str, failure: str, inspected: Inspected = None) -> None:
+        self.lines.append(GuardLine(code, failure, False, inspected))
 
-    def require(self, code: str, failure: str) -> None:
+    def require_distinct(self, items: str, count: int, others: Sequence[str], failure: str) -> None:
+        """Guard that the list `items` has `count` different objects, and none of `others`."""
+        if count and count + len(others) > 1:
+            name = f"apart{len(self.lines)}"
+            self.require(f"len({name} := set(map(id, {items}))) == {count}", failure)
+            if others:
+                self.lines.append(GuardLine(name, failure, True, others=tuple(others)))
+
+    def require(self, code: str, failure: str, inspected: Inspected = None) -> None:
         if code not in self._tested:
             self._tested.add(code)
-            self.lines.append(GuardLine(code, failure, True))
+            self.lines.append(GuardLine(code, failure, True, inspected))

@@ -29,6 +29,7 @@ from jitloom._capture.program.program import (
 )
 from jitloom._capture.replay import intrinsics
 from jitloom._capture.replay.autograd import Activity, AutogradRunner
+from jitloom._capture.replay.guard_groups import GuardGroup, MemoizedGuards, grouped
 from jitloom._capture.replay.segments import (
     Clock,
     LateGuardMiss,
@@ -71,7 +72,7 @@ class _Emitter:
         self.program, self.front_end, self.device, self.clock = program, front_end, device, clock
         self.block, self.dead_after = partition(program.block, program.live_out())
         self.activity = Activity(program)
-        self.source = ProgramSource(program.guards, self.activity)
+        self.source = ProgramSource(program, self.activity)
         self.epilogue = Epilogue(program, self.source, front_end)
 
     def declare(self) -> None:
@@ -407,7 +408,7 @@ class Epilogue:
 Replay: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 _NAMES_IN_A_LINE = 100
-_VARIABLE = re.compile(r"(?<![\w'.])(?:[nortv]\d+|values)\b")
+_VARIABLE = re.compile(r"(?<![\w'.])(?:[nortv]\d+(?:_\w+)?|values)\b")
 
 
 @dataclass(frozen=True)
@@ -418,17 +419,34 @@ class GuardMiss:
 
 
 class ReplaySource:
-    def __init__(self, guards: Guards, checks: list[GuardLine]) -> None:
+    def __init__(
+        self, guards: Guards, checks: list[GuardLine], written: Collection[str] = ()
+    ) -> None:
         self.constant = guards.constant
         self._namespace = guards.namespace
         self._lines = ["def replay(args, keywords):"]
         self._depth = 1
         self._rest: tuple[int, str] | None = None
+        self._groups: list[tuple[GuardGroup, MemoizedGuards, int]] = []
+        """Each with the line that takes its variables, once it is known which are needed."""
+        self._add_guards(grouped(checks, guards.modules, written))
+
+    def _add_guards(self, checks: Sequence[GuardLine | GuardGroup]) -> None:
         misses_by_line: dict[int, GuardMiss] = {}
         with self.indented("try:"):
-            for code, failure, is_test in checks:
+            for each in checks:
+                failure = each.failure if isinstance(each, GuardLine) else "a module has changed"
                 miss = misses_by_line[len(self._lines) + 1] = GuardMiss(failure)
-                self.add(f"if not ({code}): return {self.constant(miss)}" if is_test else code)
+                if isinstance(each, GuardGroup):
+                    memoized = MemoizedGuards()
+                    self.add(f"found = {self.call(memoized.run, each.root)}")
+                    self.add("if type(found) is not list: return found")
+                    self._groups.append((each, memoized, len(self._lines)))
+                    self.add("")
+                elif each.is_test:
+                    self.add(f"if not ({each.text}): return {self.constant(miss)}")
+                else:
+                    self.add(each.code)
         with self.indented("except Exception as error:"):
             self.add(f"return {self.constant(misses_by_line)}[error.__traceback__.tb_lineno]")
 
@@ -460,14 +478,27 @@ class ReplaySource:
         self._rest = len(self._lines), self.constant(caller)
 
     def finish(self) -> Replay:
-        namespace, lines = dict(self._namespace), self._lines
+        lines = self._lines
+        roots = {group.root for group, _, _ in self._groups}
+        used = _variables(lines) | roots if self._groups else set()
+        needed = [[x for x in group.variables if x in used] for group, _, _ in self._groups]
+        for names, (_, _, line) in zip(needed, self._groups, strict=True):
+            lines[line] += f"[{listed(names)}] = found; found = None"
         if self._rest is not None:
             start, caller = self._rest
             before, after = (_variables(part) for part in (lines[:start], lines[start:]))
             names = listed(sorted(before & after))
             joint = f" return {caller}(rest, {names})", f"def rest({names}):"
-            lines = [*lines[:start], *joint, *lines[start:]]
+            lines[start:start] = joint
+        for number, (names, (group, _, _)) in enumerate(zip(needed, self._groups, strict=True)):
+            lines.append(f"def group{number}({group.root}, lists_inspected):")
+            self._add_guards(group.lines)
+            self.add(f"found = [{listed(names)}]")
+            self.add(f"return (found, [{listed(group.inspected)}]) if lists_inspected else found")
+        namespace = dict(self._namespace)
         exec(compile("\n".join(lines), "<to_static>", "exec"), namespace)
+        for number, (_, memoized, _) in enumerate(self._groups):
+            memoized.check = namespace[f"group{number}"]
         replay: Replay = namespace["replay"]
         return replay
 
@@ -475,8 +506,9 @@ class ReplaySource:
 class ProgramSource(ReplaySource):
     """Also knows what the program's variables are called in it."""
 
-    def __init__(self, guards: Guards, activity: Activity) -> None:
-        super().__init__(guards, guards.lines)
+    def __init__(self, program: Program, activity: Activity) -> None:
+        written = {(x.owner if isinstance(x, Write) else x.tensor).name for x in program.effects}
+        super().__init__(program.guards, program.guards.lines, written)
         self._activity = activity
 
     def value(self, operand: object) -> str:

@@ -50,6 +50,7 @@ from jitloom._engine.purity import is_jitloom_module
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.aliasing import dict_attribute, instance_dict
 from jitloom._engine.tensor.base import TensorBase, fresh_leaf
+from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.generator import Generator
 from jitloom._engine.tensor.storage import Storage
 from jitloom._engine.tensor.tape import STOPPED, GradNode
@@ -59,6 +60,7 @@ T = TypeVar("T")
 _DICTS = dict, OrderedDict, defaultdict
 _NUMBERS = int, float, np.float64
 _SCALARS = frozenset((bool, int, float, str, type(None)))
+_SHALLOW = frozenset((*_DICTS, list, tuple))
 _LONG = 64
 """A longer sequence of scalars is compared whole, and none of its numbers becomes an input."""
 
@@ -177,11 +179,13 @@ class Environment:
         if (known := self._by_real.get(id(value))) is not None:
             if known.source.name != source.name:
                 reason = f"{source.description} is no longer {known.source.description}"
-                self.guards.require(f"{source.name} is {known.source.name}", reason)
+                self.guards.require(f"{source.name} is {known.source.name}", reason, ())
             return known.proxy
         if kind is ModuleType or (kind is FunctionType and _is_made_once(value)):
             self.require_identity(value, source)
             return self._register(value, value, self.guards.root(value, source.description))
+        if issubclass(kind, self.front_end.module):
+            self.guards.modules.add(source.name)
         if not source.is_root:
             self._require_type(value, source)
         return self._wrap_parts(value, source)
@@ -203,6 +207,12 @@ class Environment:
         is_plain = source is not None and type(self.real(container)) in (list, dict)
         if source is not None and is_plain and source.path not in self.profile.indexed:
             self.profile.indexed[source.path] = self.has_new_keys = True
+
+    def is_steady(self, value: object) -> bool:
+        """Whether it is a tensor that will likely keep its value, as a weight does in inference."""
+        if not isinstance(value, TensorBase) or CONTEXT.grad_enabled:
+            return False
+        return value._storage.backing is None and not self.front_end.is_view(value)
 
     def _is_fixed(self, value: Any) -> bool:
         is_opaque = is_engine_object(value) or value is LOCK
@@ -298,7 +308,9 @@ class Environment:
         has_hook = type(type(real).__getattribute__) is FunctionType
         own = instance_dict(real) if has_hook else getattr(real, dict_attribute(real))
         code = f"{source.name}.{dict_attribute(real)}"
-        fetched = self.guards.fetch(source, "__dict__", code, source.description)
+        is_plain = not has_hook and isinstance(real, self.front_end.module)
+        inspected = (source.name,) if is_plain else None
+        fetched = self.guards.fetch(source, "__dict__", code, source.description, inspected)
         if type(own) is dict and id(own) not in self._by_real:
             view = GuardedDict(self, own, fetched, separator=".")
             if type(real) is Generator:
@@ -347,7 +359,7 @@ class Environment:
     def require_identity(self, value: Any, source: Source) -> None:
         if not source.is_root:
             test = f"{source.name} is {self.guards.constant(value)}"
-            self.guards.require(test, f"{source.description} has changed")
+            self.guards.require(test, f"{source.description} has changed", ())
 
     def _require_weakly(self, value: Any, source: Source) -> None:
         """Guard on identity without keeping the object alive."""
@@ -392,7 +404,9 @@ class Environment:
 
     def _require_type(self, value: Any, source: Source) -> None:
         test = f"type({source.name}) is {self.guards.constant(type(value))}"
-        self.guards.require(test, f"{source.description} has changed")
+        is_shallow = type(value) in _SHALLOW or isinstance(value, self.front_end.module)
+        inspected = (source.name,) if is_shallow or self.is_steady(value) else None
+        self.guards.require(test, f"{source.description} has changed", inspected)
 
     def _require_equal(self, value: Any, source: Source) -> None:
         if source.is_root and type(value) is not set:
@@ -409,6 +423,7 @@ class Environment:
         self.guards.require(
             f"type({name}) is {constant(type(value))} and {test}",
             f"{source.description} is no longer {was}",
+            (name,) if type(value) in _SCALARS else None,
         )
 
     def derived(self, source: Source, builtin: str) -> Source:
@@ -428,9 +443,10 @@ class Environment:
             guards.require(test, f"{source.description} has changed")
             return list(value)
         reason = f"the length of {source.description} has changed"
-        guards.require(f"len({name}) == {len(value)}", reason)
+        what, inspected = source.description, (name,) if type(value) in _SHALLOW else None
+        guards.require(f"len({name}) == {len(value)}", reason, inspected)
         return [
-            self.wrap(item, guards.fetch(source, n, f"{name}[{n}]", f"{source.description}[{n}]"))
+            self.wrap(item, guards.fetch(source, n, f"{name}[{n}]", f"{what}[{n}]", inspected))
             for n, item in enumerate(value)
         ]
 
@@ -484,6 +500,7 @@ def _make_proxy(env: Environment, real: TensorBase, source: Source) -> TensorPro
         f"held = {name}._storage; {array.grad_fn_name} = {name}._grad_fn; "
         f"{array.name} = held.stored if held.backing is None else held.value",
         f"{what} has changed",
+        (name, f"{name}._storage") if env.is_steady(real) else None,
     )
     _guard_type(env, array, source)
     node = _input_grad_fn(env, grad_fn, array, what) if type.dtype.is_float else STOPPED
@@ -513,7 +530,8 @@ def _guard_type(env: Environment, array: Array, source: Source) -> None:
     wanted: ArrayType = array.type
     found = f"{array.name}.type"
     if not isinstance(wanted, DynamicType):
-        guards.require(f"{found} is {guards.constant(wanted)}", f"{what} is no longer {wanted}")
+        test = f"{found} is {guards.constant(wanted)}"
+        guards.require(test, f"{what} is no longer {wanted}", (array.name,))
         return
     dynamic: dict[int, Any] = {n: x for n, x in enumerate(wanted.shape) if numbers_in(x)}
     tests = [
@@ -533,12 +551,13 @@ def _input_grad_fn(env: Environment, grad_fn: GradNode, array: Array, what: str)
     if env.policy.is_for_saving:  # whoever loads it decides what is trained
         return GradNode() if tracks_by_default else opaque_grad_fn()
     changed = f"whether {what} has a gradient has changed"
-    guards.require(f"{array.grad_fn_name}.stopped is {grad_fn.stopped}", changed)
+    name = array.grad_fn_name
+    guards.require(f"{name}.stopped is {grad_fn.stopped}", changed, (name,))
     if grad_fn.stopped:
         return STOPPED
     if tracks_by_default:
         return GradNode()
-    guards.require(f"type({array.grad_fn_name}) is {guards.constant(type(grad_fn))}", changed)
+    guards.require(f"type({name}) is {guards.constant(type(grad_fn))}", changed, (name,))
     return opaque_grad_fn() if type(grad_fn) is GradNode else type(grad_fn)()
 
 
@@ -551,4 +570,8 @@ def _copy_metadata(env: Environment, real: TensorBase, source: Source, proxy: Te
         metadata.set(proxy, env.wrap(found, env.guards.fetch(source, "traits", code, what)))
         return
     tests = [f"{source.name}.{x} is {constant(getattr(real, x))}" for x in metadata.attributes]
-    env.guards.require(f"{' and '.join(tests)} or {code} is None", f"{what} has changed")
+    name, inspected = source.name, None
+    if env.is_steady(real):
+        parts = dict_attribute(real), "_storage", "_storage.stored"
+        inspected = name, *[f"{name}.{part}" for part in parts]
+    env.guards.require(f"{' and '.join(tests)} or {code} is None", f"{what} has changed", inspected)

@@ -86,12 +86,14 @@ class GuardedDict(Internal, MutableMapping[Any, Any]):
         what = self.source.description + (
             f"[{shown}]" if self.separator == "[" else f"{self.separator}{key}"
         )
+        inspected = (name,) if type(key) is str else None
         if real_key not in self.real:
-            guards.require(f"{code} not in {name}", f"{what} has been set")
+            guards.require(f"{code} not in {name}", f"{what} has been set", inspected)
             return MISSING
         if type(self.real) is defaultdict:
-            guards.require(f"{code} in {name}", f"{what} is gone")
-        fetched = guards.fetch(self.source, source.path if source else key, f"{name}[{code}]", what)
+            guards.require(f"{code} in {name}", f"{what} is gone", inspected)
+        path = source.path if source else key
+        fetched = guards.fetch(self.source, path, f"{name}[{code}]", what, inspected)
         return self._wrap(key, self.real[real_key], fetched)
 
     def get(self, key: Any, default: Any = None) -> Any:
@@ -151,7 +153,8 @@ class GuardedDict(Internal, MutableMapping[Any, Any]):
             guards, name, keys = self.env.guards, self.source.name, tuple(self.real)
             if all(type(key) is str for key in keys):
                 test = f"tuple({name}) == {guards.constant(keys)}" if keys else f"not {name}"
-                guards.require(test, f"the keys of {self.source.description} have changed")
+                reason = f"the keys of {self.source.description} have changed"
+                guards.require(test, reason, (name,))
                 self._keys = keys
             else:
                 source = self.env.derived(self.source, "tuple")

@@ -7,7 +7,7 @@ tensors alias each other, and the arguments, as the function's own do.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from operator import attrgetter
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -46,6 +46,7 @@ class CounterFoundError(Exception):
 
 
 _ALL = slice(None)
+_SHARED = "two of the {} that it uses share their elements"
 
 
 class _Change(NamedTuple):
@@ -207,11 +208,12 @@ def guard_distinctness(trace: Trace, rebinds: list[Rebind], writes: list[Write])
     env, guards = trace.env, trace.env.guards
     arrays = [each.source for each in env.proxies]
     if compares_arrays(trace):
-        _require_distinct(guards, "arrays", [f"id({each.name})" for each in arrays])
+        names = f"[{listed(each.name for each in arrays)}]"
+        guards.require_distinct(names, len(arrays), (), _SHARED.format("arrays"))
     changed, storage = {each.tensor for each in rebinds}, trace.front_end.storage
     if changed:
-        written = listed(storage(each.name) for each in arrays if each in changed)
-        read = listed(storage(each.name) for each in arrays if each not in changed)
+        written = [storage(each.name) for each in arrays if each in changed]
+        read = [storage(each.name) for each in arrays if each not in changed]
         _require_own_memory(guards, written, read, listed(x.name for x in env.uploads))
 
     kinds = {
@@ -219,20 +221,23 @@ def guard_distinctness(trace: Trace, rebinds: list[Rebind], writes: list[Write])
         for real, source in env.objects()
         if not isinstance(real, TensorBase | FunctionType | ModuleType | MethodType)
     }
-    assigned = {kinds[write.owner] for write in writes if write.owner in kinds}
-    chosen = [each for each, kind in kinds.items() if kind in env.compared | assigned]
-    found = [f"id({source.name})" for source in chosen if not source.is_root]
-    fixed = [str(source.path[0]) for source in chosen if source.is_root]
-    _require_distinct(guards, "objects", found, fixed)
+    owners = {write.owner for write in writes if write.owner in kinds}
+    assigned = {kinds[each] for each in owners}
+    chosen = [each for each, kind in kinds.items() if kind in env.compared or each in owners]
+    others = [each for each, kind in kinds.items() if kind in assigned - env.compared]
+    if not all(each.is_root for each in (*chosen, *others)):
+        apart = [each.name for each in others if each not in owners]
+        names = f"[{listed(each.name for each in chosen)}]"
+        guards.require_distinct(names, len(chosen), apart, _SHARED.format("objects"))
 
 
-def _require_own_memory(guards: Guards, written: str, read: str, uploads: str) -> None:
-    """The arguments are guard code for two lists of storages and a list of ndarrays."""
-    reason = "two of the tensors that it uses share their elements"
-    guards.run(f"written = [{written}]", reason)
-    guards.require(f"len(set(written).difference([{read}])) == len(written)", reason)
+def _require_own_memory(guards: Guards, written: list[str], read: list[str], uploads: str) -> None:
+    """The arguments are guard code for storages, and for a list of ndarrays."""
+    reason = _SHARED.format("tensors")
+    guards.run(f"written = [{listed(written)}]", reason)
+    guards.require_distinct("written", len(written), read, reason)
     backing = guards.constant(attrgetter("backing"))
-    is_apart = f"{guards.constant(_is_writable_alone)}(written, [{read}], [{uploads}])"
+    is_apart = f"{guards.constant(_is_writable_alone)}(written, [{listed(read)}], [{uploads}])"
     guards.require(f"not any(map({backing}, written)) or {is_apart}", reason)
 
 
@@ -250,18 +255,6 @@ def _is_writable_alone(written: list[Storage], read: list[Storage], uploads: lis
         end_of_any = max(end_of_any, end)
         end_of_written = end if is_written else end_of_written
     return all(each.flags.writeable for each in targets)
-
-
-def _require_distinct(
-    guards: Guards, what: str, items: list[str], others: Sequence[str] = ()
-) -> None:
-    """Guard that `items` are distinct from each other and from `others`."""
-    if items and len(items) + len(others) > 1:
-        distinct = "{" + ", ".join(items) + "}"
-        apart = f"{distinct}.difference([{', '.join(others)}])" if others else distinct
-        guards.require(
-            f"len({apart}) == {len(items)}", f"two of the {what} that it uses share their elements"
-        )
 
 
 class Reconstructor:

@@ -14,7 +14,7 @@ from weakref import ref
 
 from jitloom._engine.backends.base import LOCK
 from jitloom._engine.bounded import BoundedCache
-from jitloom._engine.ir.capture import CAPTURES, capturing
+from jitloom._engine.ir.capture import capturing
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.ops import manipulation
 from jitloom._engine.ops.elementwise import cast
@@ -34,7 +34,7 @@ FEW_EQUAL_PARTS, FEW_PARTS = 12, 64
 @pure
 def join(kind: type[TensorT], op: Op, parts: Sequence[TensorT], axis: int) -> TensorT:
     """`op` is `concat` or `stack`."""
-    if CAPTURES or TRANSFORMS:
+    if capturing() or TRANSFORMS:
         return _join_all(kind, op, parts, axis)
     key = op, axis, parts[0]._stored.serial, CONTEXT.grad_enabled
     last = _LAST_JOINS.get(key)
