@@ -7,6 +7,7 @@ import copy
 import functools
 import inspect
 import logging
+import threading
 import types
 import warnings
 
@@ -70,7 +71,7 @@ def test_a_cached_tensor_is_an_input(to_static):
     yield shifted(jt.array(UP))
 
 
-@both_ways(traces=0, lazy=1, because="has a cache")
+@both_ways(lazy=1, because="has a cache")
 def test_a_cache_would_miss_after_an_effect(to_static):
     state = {"gain": 2}
     gain = functools.cache(lambda: state["gain"])
@@ -79,7 +80,65 @@ def test_a_cache_would_miss_after_an_effect(to_static):
         state["gain"] = 3
         return x * gain()
 
-    yield to_static(scaled)(jt.array(UP))
+    converted = to_static(scaled)
+    for _ in range(3):
+        yield converted(jt.array(UP))
+
+
+@both_ways(traces=1, lazy=2, because="has a cache")
+def test_a_miss_changes_what_was_read_before(to_static):
+    state = {"gain": "a"}
+
+    @functools.lru_cache(typed=True)
+    def set_up(size, *, name):
+        state["gain"] = name
+
+    def named(x):
+        before = state["gain"]
+        set_up(len(x), name="b")
+        return x + 1, before, state["gain"]
+
+    converted = to_static(named)
+    for _ in range(2):
+        yield converted(jt.array(UP))
+        yield converted(jt.array(UP))
+        set_up.cache_clear()
+        state["gain"] = "a"
+
+
+def test_a_miss_changes_what_was_read_before_through_a_call():
+    state = {"gain": 2}
+    set_up = functools.cache(lambda: state.update(gain=3))
+    with pytest.raises(jt.jit.ConversionError, match="which has a cache, and now state"):
+        jt.to_static(lambda x: (x * state["gain"], set_up()))(jt.array(UP))
+
+
+@both_ways(lazy=1, because="takes a lock")
+def test_something_is_set_up_once_under_a_lock(to_static):
+    state, lock = {}, threading.Lock()
+
+    def scaled(x):
+        if not state:
+            with lock:
+                state["gain"] = 3
+        return x * state["gain"]
+
+    converted = to_static(scaled)
+    for _ in range(3):
+        yield converted(jt.array(UP))
+
+
+def test_a_lock_that_is_always_taken_breaks_the_graph():
+    lock = threading.RLock()
+
+    @jt.to_static(full_graph=True)
+    def locked(x):
+        with lock:
+            return x + 1
+
+    locked(jt.array(UP))
+    with pytest.raises(jt.jit.ConversionError, match="takes a lock"):
+        locked(jt.array(UP))
 
 
 @both_ways(traces=0, lazy=1, because="has a cache")

@@ -18,7 +18,7 @@ from jitloom._capture.replay.autograd import Activity
 from jitloom._capture.tracer.environment import Environment, Policy, ValueProfile
 from jitloom._capture.tracer.outputs import CounterFoundError, finish
 from jitloom._capture.tracer.trace import Trace
-from jitloom._capture.tracer.values import AlwaysRaises, Raised
+from jitloom._capture.tracer.values import AlwaysRaises, FirstUse, Raised
 from jitloom._engine.backends.signals import SIGNALS
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.ir.capture import GraphBreak, reporting_to
@@ -48,6 +48,8 @@ class CaptureResult:
     """The cause of the graph break, if there is no program."""
     where: str = ""
     cause: BaseException | None = None
+    is_first_use: bool = False
+    """Whether the graph break may be gone once the function has run."""
     has_raised: bool = False
     """Whether the interpreted code raised, in which case the function itself should too."""
 
@@ -85,6 +87,7 @@ def _attempt(trace: Trace, function: Any, args: Any, keywords: dict[str, Any]) -
         raise
     except GraphBreak as error:
         outcome.reason, outcome.where = str(error), error.where
+        outcome.is_first_use = isinstance(error, FirstUse)
     except (Raised, AlwaysRaises) as raised:
         outcome.reason, outcome.where = f"its capture raised {raised.error!r}", raised.where
         outcome.cause, outcome.has_raised = raised.error, True

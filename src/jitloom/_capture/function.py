@@ -196,6 +196,8 @@ class StaticFunction(Diagnostics, Converted):
         self._fast_path: Replay | None = None
         """The first entry's replay, if it is a capture and `check` is off."""
         self._graph_breaks: Counter[str] = Counter()
+        self._first_uses: set[str] = set()
+        """The graph breaks that have had a lazy call since the last capture."""
 
     def describe_as(self, module: Any) -> None:
         """For the `__call__` of a module's class."""
@@ -333,10 +335,23 @@ class StaticFunction(Diagnostics, Converted):
                     self._keep(entry, why, failed)
                     return result
                 outcome = replace(outcome, reason=result.reason)
+            self._check_cache_misses(outcome, args, keywords)
+            if outcome.is_first_use and self._cause(outcome) not in self._first_uses:
+                self._first_uses.add(self._cause(outcome))
+                return Fallback(self._cause(outcome))
             failed.append(outcome)
             if not outcome.had_numbers:
                 break
         return failed[-1] if failed[-1].has_raised else self._on_graph_break(failed[0])
+
+    def _check_cache_misses(self, outcome: CaptureResult, args: Args, keywords: Keywords) -> None:
+        """A memoised function has run ahead of the reads before it, which it must not affect."""
+        for name, count in outcome.guards.cache_misses[-1:]:
+            if miss := guarded(outcome.guards, outcome.guards.lines[:count], None)(args, keywords):
+                raise ConversionError(
+                    f"{self.__qualname__} calls {name}, which has a cache, and now {miss.reason}.",
+                    hint=f"Call {name} once beforehand, or give it no side effect.",
+                )
 
     def _attempt(
         self, args: Args, keywords: Keywords, policy: Policy
@@ -352,6 +367,7 @@ class StaticFunction(Diagnostics, Converted):
         self._entries = [entry, *self._entries[: MAX_CAPTURES - 1]]
         self._fast_path = None if self._options.check else entry.replay
         self.trace_count += 1
+        self._first_uses.clear()
         self.reasons.append(f"traced, because {why}")
         self._latest = entry.program
         if failed:

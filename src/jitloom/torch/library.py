@@ -51,6 +51,8 @@ class CustomOpDef:
             raise unsupported(f"a kernel of torch.ops.{self._name.replace('::', '.')} for {key}")
         if chosen.startswith("Autograd") or (chosen == _IMPLICIT and self._backward is None):
             return kernels[chosen](*given.args, **given.kwargs)
+        if not (CONTEXT.grad_enabled or CONTEXT.duals or CONTEXT.maps):
+            return kernels[chosen](*given.args, **given.kwargs)
         return self._function(kernels[chosen], given.kwargs).apply(*given.args)
 
     def _function(self, kernel: Kernel, keywords: dict[str, Any]) -> Any:

@@ -23,9 +23,9 @@ from jitloom._capture.interpreter import (
     attributes,
     builtins,
     expressions,
+    memoised,
     native,
     polyfills,
-    standard_library,
     statements,
 )
 from jitloom._capture.interpreter.frames import Closure, Frame, Runner, exhaust, resumable
@@ -139,7 +139,7 @@ def _call_function(trace: Trace, function: Any, args: Any, keywords: dict[str, A
         return made
     is_cached = type(function) is attributes.CACHED
     if is_cached or vars(function).get(CONSTANT_MARK):
-        made = standard_library.call_in_guards(trace, function, args, keywords)
+        made = memoised.call_in_guards(trace, function, args, keywords)
         if made is not MISSING:
             return made
     if is_cached:

@@ -9,17 +9,14 @@ import re
 import sys
 import warnings
 from collections import OrderedDict, deque
-from collections.abc import Sequence
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
-from jitloom._capture.directives import CONSTANT_MARK
 from jitloom._capture.interpreter import native, operators, polyfills
 from jitloom._capture.interpreter.frames import being_handled
-from jitloom._capture.program.guards import listed
 from jitloom._capture.program.instructions import Warn
 from jitloom._capture.tracer.guarded_dict import VALUE
 from jitloom._capture.tracer.trace import Trace
@@ -30,9 +27,7 @@ from jitloom._capture.tracer.values import (
     is_engine_object,
     is_written_in_python,
 )
-from jitloom._engine.ir.capture import GraphBreak, reporting_to
-from jitloom._engine.tensor.base import TensorBase
-from jitloom._engine.tensor.context import modes
+from jitloom._engine.ir.capture import GraphBreak
 
 # Signatures
 
@@ -88,46 +83,6 @@ def _parts(function: Any) -> list[Any]:
 def _has_parts(function: Any, parts: list[Any]) -> bool:
     found = _parts(function)
     return len(found) == len(parts) and all(map(operator.is_, found, parts))
-
-
-# Functions whose result does not change
-
-
-def call_in_guards(trace: Trace, function: Any, args: Sequence[Any], keywords: Any) -> Any:
-    """Call a cached or a constant function among the guards. Gives `MISSING` if that is unsafe.
-
-    A guard runs on every path and before any effect, which a cache's miss might notice.
-    """
-    env, guards = trace.env, trace.env.guards
-    if not vars(function).get(CONSTANT_MARK) and function.__module__ != "typing":
-        has_effects = env.has_effects() or modes() != trace.modes
-        if has_effects or trace.recorder.open_branches:
-            return MISSING
-    found = [_in_guards(trace, each) for each in (*args, *keywords.values())]
-    if any(code is None for _, code in found):
-        return MISSING
-    env.guard_object(function)
-    values, count = [value for value, _ in found], len(args)
-    with reporting_to(None):
-        named = dict(zip(keywords, values[count:], strict=True))
-        result = attempt(function, *values[:count], **named)
-    codes, name = [code for _, code in found], f"{function.__name__}()"
-    pairs = [f"{key!r}: {code}" for key, code in zip(keywords, codes[count:], strict=True)]
-    call = f"{guards.constant(function)}(*({listed(codes[:count])}), **{{{listed(pairs)}}})"
-    return env.wrap(result, guards.fetch(guards.root(function, name), call, call, name))
-
-
-def _in_guards(trace: Trace, value: Any) -> tuple[Any, Any]:
-    """The real argument and the code for it, which is None if a guard cannot pass it."""
-    if (source := trace.env.source_of(value)) is not None:
-        trace.env.guard_object(value)  # so that a replay makes no call that a capture has not made
-        return trace.env.real(value), None if isinstance(value, TensorBase) else source.name
-    if type(value) is tuple:
-        parts = [_in_guards(trace, each) for each in value]
-        if all(code for _, code in parts):
-            return tuple([part for part, _ in parts]), f"({listed(code for _, code in parts)})"
-    value = trace.recorder.specialize(value)
-    return value, trace.env.guards.constant(value) if trace.is_constant(value) else None
 
 
 # Copies and deques

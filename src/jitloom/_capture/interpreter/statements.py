@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import importlib
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -31,6 +32,7 @@ from jitloom._capture.tracer.values import (
     STATUS,
     AlwaysRaises,
     DynamicSequence,
+    FirstUse,
     Raised,
     Scope,
     Status,
@@ -280,12 +282,17 @@ def _catches(frame: Frame, handler: ast.ExceptHandler, error: BaseException) -> 
     return handler.type is None or isinstance(error, expressions.evaluate(frame, handler.type))
 
 
+_LOCKS = type(threading.Lock()), type(threading.RLock())
+
+
 def run_with(frame: Frame, items: list[ast.withitem], body: list[ast.stmt]) -> Runner:
     if not items:
         return (yield from run_block(frame, body))
     trace, manager = frame.trace, expressions.evaluate(frame, items[0].context_expr)
     if manager is LOCK:  # which a capture and a replay hold throughout
         return (yield from run_with(frame, items[1:], body))
+    if isinstance(manager, _LOCKS):  # often around what is set up only once
+        raise FirstUse("it takes a lock")
     leave = attributes.get(trace, manager, "__exit__")
     entered = trace.call(attributes.get(trace, manager, "__enter__"))
     try:

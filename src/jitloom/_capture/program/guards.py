@@ -57,6 +57,8 @@ class Guards:
         self.namespace: dict[str, Any] = {}
         self.modules: set[str] = set()
         """The variables that hold modules."""
+        self.cache_misses: list[tuple[str, int]] = []
+        """Each memoised function whose body the capture has run, and how many lines came before."""
         self._names: dict[int, str] = {}
         self._tested: set[str] = set()
 

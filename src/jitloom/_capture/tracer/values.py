@@ -13,6 +13,7 @@ import numpy as np
 
 from jitloom._capture.directives import Converted
 from jitloom._capture.program.numbers import Host, Number
+from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.purity import Purity, declared_purity, is_opaque
 from jitloom._engine.tensor.base import TensorBase
 
@@ -123,6 +124,10 @@ class AlwaysRaises(BaseException):
 
     def __init__(self, error: BaseException | None) -> None:
         self.error = error
+
+
+class FirstUse(GraphBreak):
+    """A graph break that may be gone once the function has run, as one at a cache's miss is."""
 
 
 class Immutable:
