@@ -123,7 +123,7 @@ class Recorder(GpuRunner):
     def fill(self, target, byte, count):
         self.calls.append(("fill", target, byte, count))
 
-    def copy(self, target, source, count, kind):
+    def copy(self, target, source, count, kind=3):
         self.calls.append(("copy", count, kind))
 
     def allocate(self, result, count):
@@ -244,21 +244,33 @@ class TestOnGpu:
     def test_a_write_to_an_input_reaches_that_var_alone(self, source):
         x = jt.array([1.0, 2.0])
         twin = x.clone().sync()
-        value = twin._stored
         jt.code([1], "float32", [x, twin], cuda_src=source)
-        assert (x.tolist(), twin.tolist(), twin._stored is value) == ([1, 7], [1, 2], True)
+        assert (x.tolist(), twin.tolist()) == ([1, 7], [1, 2])
 
     def test_an_op_with_only_cpu_src_runs_on_the_host(self):
         x = jt.array([1.0, 2.0]) * 2
         y = jt.code([1], "float32", [x], "@out(0) = @in0(0) + @in0(1);", ["@out(1) = @dout(0);"])
         assert ((y * 2).item(), jt.grad(y * 3, x).tolist()) == (12, [0, 3])
 
+    def test_an_op_recorded_for_the_gpu_runs_there_in_a_plan_of_the_cpu(self):
+        x = jt.array([[1.0, 2.0]])
+        y = jt.code(x.shape, x.dtype, [x], cuda_src=PRODUCT % "@in0(i, j) * 3")
+        with jt.flag_scope(device="cpu"):
+            assert (y + 1).tolist() == [[4, 7]]
+
+    def test_a_gradient_source_may_not_write_to_an_input(self):
+        x, write = jt.array([[1.0]]), "cudaMemset(in0_p, 0, 4);"
+        y = jt.code(x.shape, x.dtype, [x], cuda_src=PRODUCT % "1", cuda_grad_src=[write])
+        with pytest.raises(jt.GradientError, match="wrote to an input"):
+            jt.grad(y, x).sync()
+        assert x.item() == 1
+
     def test_a_bad_launch_is_named_and_leaves_the_gpu_usable(self, gpu):
         source = "__global__ void wide() {}\nwide<<<1, 4096>>>();"
         with pytest.raises(
             jt.DeviceError, match=r"wide cannot be launched .* block \[4096, 1, 1\]"
         ):
-            jt.code([1], "float32", cuda_src=source)
+            jt.code([1], "float32", cuda_src=source).sync()
         assert (jt.ones(2) * 2).tolist() == [2, 2]
         if gpu:
             assert "within the limits" in gpu.violations.pop()

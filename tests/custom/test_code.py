@@ -37,7 +37,7 @@ def test_inputs_arrive_row_major_and_results_fuse_on():
 def test_the_profiler_sees_it():
     x = jt.array(np.ones((2, 3), np.float32))
     with jt.profile_scope(log_silent=1) as report:
-        scaled(x, 1)
+        scaled(x, 1).sync()
     assert [(row[0], row[2]) for row in report[1:]] == [("cpu_src", "1")]
 
 
@@ -45,7 +45,7 @@ def test_data_is_read_when_asked_for():
     source = '@out(0) = data.count("a") + data["b"];'
     assert jt.code([1], "float64", cpu_src=source, data={"b": 1 / 3}).item() == 1 / 3
     with pytest.raises(jt.JitloomError, match='data has no key "b"'):
-        jt.code([1], "float64", cpu_src=source)
+        jt.code([1], "float64", cpu_src=source).sync()
 
 
 def test_gradient_sources_sum_over_outputs():
@@ -181,9 +181,10 @@ def test_a_write_by_any_route_reaches_that_var_alone(source):
 
 def test_an_input_that_is_only_subscripted_is_not_copied():
     x = jt.array(np.ones(1 << 16, np.float32)).sync()
+    original = x._stored
     seen = jt.code([1], "int64", [x], "@out(0) = (int64)in0_p;").item()
     const = "@out(0) = std::is_const_v<std::remove_reference_t<decltype(@in0(0))>>;"
-    assert seen != x._stored.memory.address
+    assert seen != original.memory.address
     assert jt.code([1], "bool", [x], const).item()
 
 
@@ -202,15 +203,16 @@ def test_gradients_see_a_written_input_and_may_not_write_one():
     assert jt.grad(y, x).item() == 3
     y = jt.code([1], "float32", [x, note], forward, ["*in0_p = 0;"])
     with pytest.raises(jt.GradientError, match="wrote to an input"):
-        jt.grad(y, x)
+        jt.grad(y, x).sync()
     assert x.item() == 2
     with pytest.raises(jt.ShapeError, match="changed the shape of input 0"):
         jt.code([1], "float32", [x], "in0->set_shape({1, 1});")
 
 
 def test_a_failed_check_raises_with_its_line():
+    y = jt.code([1], "int32", [jt.array([1, 2, 3])], '\nCHECKop(in0->num,<,2) << "too long";')
     with pytest.raises(jt.JitloomError, match=r"cpu_src:2: check failed.* with 3 and 2 too long"):
-        jt.code([1], "int32", [jt.array([1, 2, 3])], '\nCHECKop(in0->num,<,2) << "too long";')
+        y.sync()
 
 
 def test_a_compiler_error_quotes_the_users_line():

@@ -105,6 +105,51 @@ def test_a_write_to_an_input_reaches_that_var_alone():
     assert (twin.tolist(), earlier.tolist()) == ([[1, 3], [2, 4]], [[10, 30], [20, 40]])
 
 
+def test_grad_is_built_of_other_ops_and_can_be_differentiated_again():
+    header = """
+    struct PowerOp : Op {
+        Var *x, *y;
+        int n;
+        PowerOp(Var* x, int n, Var*) : x(x), n(n) { y = create_output(x->shape, x->dtype()); }
+        void run() override {
+            for (int i = 0; i < x->num; i++) y->ptr<float>()[i] = std::pow(x->ptr<float>()[i], n);
+        }
+        VarPtr grad(Var* out, Var* dout, Var* v, int v_index) override;
+    };"""
+    source = """
+    #include "ops/op_register.h"
+    static auto power = get_op_info("power").get_constructor<VarPtr, Var*, int, Var*>();
+    static auto binary = get_op_info("binary").get_constructor<VarPtr, Var*, Var*, NanoString>();
+    static auto number = get_op_info("number").get_constructor<VarPtr, float, Var*>();
+    static auto absent = get_op_info("absent").get_constructor<VarPtr, Var*, Var*, NanoString>();
+    VarPtr PowerOp::grad(Var* out, Var* dout, Var* v, int v_index) {
+        if (v_index == 1) return nullptr;
+        if (n < 0) return absent(out, out, ns_add);
+        VarPtr slope = binary(power(x, n - 1, x), number(n, out), ns_multiply);
+        return binary(slope, dout, ns_multiply);
+    }"""
+    power = jt.compile_custom_op(header, source, "power")
+    x, other = jt.array([1.0, 2.0]), jt.array([0.0])
+    y = power(x, 3, other)
+    first = jt.grad(y * 2, x)
+    assert (first.tolist(), jt.grad(first, x).tolist()) == ([6, 24], [12, 24])
+    with pytest.warns(UserWarning, match="gradient is zero"):
+        jt.grad(y, other)
+    with pytest.raises(jt.GradientError, match="the op 'absent', which does not exist"):
+        jt.grad(power(x, -1, other), x)
+
+
+def test_an_output_without_a_shape_has_one_element():
+    header = """
+    struct FillOp : Op {
+        Var* x;
+        FillOp(Var* x) : x(x) { create_output(nullptr, x->dtype()); }
+        void run() override { x->ptr<int>()[1] = 7; }
+    };"""
+    x = jt.array([1, 2])
+    assert (jt.compile_custom_op(header, "", "fill")(x).shape, x.tolist()) == ([1], [1, 7])
+
+
 def test_errors_name_their_cause(tmp_path):
     with pytest.raises(jt.CompileError, match="needs a struct OtherOp"):
         jt.compile_custom_op(HEADER, SOURCE, "other")

@@ -1,44 +1,37 @@
 """Ops that users write: `numpy_code`, `code` in C++ or CUDA, and C++ op classes.
 
-They run at the call, on whole row-major arrays. `custom/` compiles the C++, and is imported on
-first use.
+`custom/` compiles the C++, and is imported on first use.
 """
 
 from __future__ import annotations
 
-import operator
 import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from functools import partial
-from inspect import Parameter, Signature
 from itertools import zip_longest
 from numbers import Real
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeAlias, overload
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitloom._engine.backends.base import LOCK
-from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops.checks import check_shape
+from jitloom._engine.purity import impure
 from jitloom._engine.runtime.value import Value, from_numpy, to_numpy
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.flushing import compute
 from jitloom._engine.tensor.function import with_partials
 from jitloom._jittor.arguments import check_type, engine_dtype, ints
-from jitloom._jittor.flags import compiler_options
+from jitloom._jittor.flags import compiler_options, flags
 from jitloom._jittor.var import Var, as_var
-
-if TYPE_CHECKING:
-    from jitloom._jittor.custom.op_class import Kind
 
 OutputType: TypeAlias = tuple[Shape, DType]
 Body: TypeAlias = Callable[[Any, dict[str, Any]], object]
@@ -58,7 +51,7 @@ def _output_types(who: str, shapes: Any, dtypes: Any) -> tuple[list[OutputType],
     return [(ints(who, shape) or (1,), engine_dtype(dtype)) for shape, dtype in pairs], is_list
 
 
-def _var_list(who: str, name: str, given: Any) -> list[Any]:
+def var_list(who: str, name: str, given: Any) -> list[Any]:
     if not isinstance(given, Sequence):
         raise TypeError(f"{who} takes {name} as a list of Vars, not a {type(given).__name__}.")
     for each in given:
@@ -87,7 +80,7 @@ def numpy_code(
     which also finds "dout", "out_index" and "f_outputs" in `data`, and fills its one output.
     """
     types, is_list = _output_types("numpy_code", shape, dtype)
-    tracked = [each._tracked() for each in _var_list("numpy_code", "inputs", inputs)]
+    tracked = [each._tracked() for each in var_list("numpy_code", "inputs", inputs)]
     _check_gradient_count("numpy_code", "backward", backward, len(tracked))
     outputs = _run_numpy(forward, types, inputs=_arrays([value for value, _ in tracked]))
     partials = [
@@ -155,8 +148,9 @@ def code(
 ) -> list[Var]: ...
 @overload
 def code(*, shapes: Sequence[Any], dtypes: Sequence[Any], **kwargs: Any) -> list[Var]: ...
+@impure
 def code(*args: Any, **kwargs: Any) -> Any:
-    """An op whose body is C++, or CUDA. It runs at the call.
+    """An op whose body is C++, or CUDA. It is compiled at the call, and runs inside a plan.
 
     `code(shape, dtype, inputs, ...)` returns a Var, and `code(shapes, dtypes, inputs, ...)` a
     list. `code(inputs, outputs, ...)` starts from the elements of `outputs`, points these Vars at
@@ -177,17 +171,17 @@ def _into_new(shape: Any, dtype: Any, inputs: Sequence[Var] = (), *args: Any, **
             raise ShapeError(
                 f"code got shape {list(extents)}; only its first extent may be negative."
             )
-    results = _run_code(_var_list("code", "inputs", inputs), types, [], *args, **kwargs)
+    results = _run_code(var_list("code", "inputs", inputs), types, [], *args, **kwargs)
     return results if is_list else results[0]
 
 
 def _into_outputs(
     inputs: Sequence[Var] = (), outputs: Sequence[Var] = (), *args: Any, **kwargs: Any
 ) -> list[Var]:
-    targets = _var_list("code", "outputs", outputs)
+    targets = var_list("code", "outputs", outputs)
     if not targets:
         raise ValueError("code needs at least one output.")
-    results = _run_code(_var_list("code", "inputs", inputs), [], targets, *args, **kwargs)
+    results = _run_code(var_list("code", "inputs", inputs), [], targets, *args, **kwargs)
     for target, result in zip(targets, results, strict=True):
         target._assign(result, keep_grad_fn=result._grad_fn.step is not None)
     return targets
@@ -206,7 +200,8 @@ def _run_code(
     cuda_header: str = "",
     data: Mapping[str, float] | None = None,
 ) -> list[Var]:
-    from jitloom._jittor.custom.run import Sources, run_code  # noqa: PLC0415
+    from jitloom._jittor.custom.external import Sources  # noqa: PLC0415
+    from jitloom._jittor.custom.run import record_code  # noqa: PLC0415
 
     _check_gradient_count("code", "cpu_grad_src", cpu_grad_src, len(inputs))
     _check_gradient_count("code", "cuda_grad_src", cuda_grad_src, len(inputs))
@@ -214,22 +209,19 @@ def _run_code(
         check_type("code", text, str, "its sources as strings")
     if not (cpu_src or cuda_src):
         raise ValueError("code needs cpu_src or cuda_src.")
-    given = [*inputs, *given_outputs]
+    own = [vars(each).get("_compile_options", {}) for each in (*inputs, *given_outputs)]
+    numbers = _numbers(data or {})
     sources = Sources(
-        {"cpu": cpu_src, "cuda": cuda_src},
-        {"cpu": cpu_header, "cuda": cuda_header},
-        compiler_options(*(vars(each).get("_compile_options", {}) for each in given)),
-        _numbers(data or {}),
+        (cpu_src, cuda_src),
+        (cpu_header, cuda_header),
+        tuple(zip_longest(cpu_grad_src, cuda_grad_src, fillvalue="")),
+        (compiler_options(*own), compiler_options(*own, for_cuda=True)),
+        tuple(numbers),
+        bool(flags.use_cuda),
     )
-    tracked, outputs = run_code(sources, inputs, new_outputs, given_outputs)
-    partials = []
-    for n, (cpu, cuda) in enumerate(zip_longest(cpu_grad_src, cuda_grad_src, fillvalue="")):
-        rule = replace(sources, bodies={"cpu": cpu, "cuda": cuda}, label=f"grad_src[{n}]")
-        partials.append(partial(rule.gradient, n) if cpu or cuda else None)
-    results = with_partials("code", Var, tracked, outputs, partials)
-    for result in results:
-        vars(result)["_compiled_with"] = sources.options
-    return results
+    bounded = [bool(shape[0] < 0) for shape, _ in new_outputs] + [False] * len(given_outputs)
+    new = [((abs(shape[0]), *shape[1:]), dtype) for shape, dtype in new_outputs]
+    return record_code(sources, list(numbers.values()), inputs, new, given_outputs, bounded)
 
 
 def _numbers(data: Mapping[str, float]) -> dict[str, float]:
@@ -276,53 +268,19 @@ def compile_custom_ops(
         own = sorted((p for p in paths if p.stem == stem), key=lambda p: p.suffix in _SOURCES)
         texts = {str(path): path.read_text("utf-8") for path in own}
         name = stem.removesuffix("_op")
-        setattr(ops, name, _op_function(name, texts, (*options, *compiler_options()), wrap=False))
+        setattr(ops, name, _op_function(name, texts, (*options, *compiler_options()), False, ops))
     vars(module)["ops"] = ops
     return module if return_module else ops
 
 
 def _op_function(
-    name: str, texts: Mapping[str, str], options: tuple[str, ...], wrap: bool
+    name: str,
+    texts: Mapping[str, str],
+    options: tuple[str, ...],
+    wrap: bool,
+    siblings: object = None,
 ) -> Callable[..., Any]:
     from jitloom._jittor.custom.op_class import OpClass  # noqa: PLC0415
-    from jitloom._jittor.custom.run import run_op  # noqa: PLC0415
+    from jitloom._jittor.custom.op_function import op_function  # noqa: PLC0415
 
-    op = OpClass(name, texts, options, wrap=wrap)
-    kinds = {each.name: each.kind for each in op.parameters}
-    signature = Signature(
-        [
-            Parameter(p.name, Parameter.POSITIONAL_OR_KEYWORD, default=p.default or Parameter.empty)
-            for p in op.parameters
-        ]
-    )
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        inputs: list[Var] = []
-        arguments = {
-            key: _converted(f"{name}'s {key}", kinds[key], value, inputs)
-            for key, value in signature.bind(*args, **kwargs).arguments.items()
-        }
-        results = with_partials(name, Var, *run_op(op, inputs, arguments), ())
-        return results[0] if len(results) == 1 else results
-
-    call.__name__ = call.__qualname__ = name
-    vars(call)["__signature__"] = signature
-    return call
-
-
-def _converted(who: str, kind: Kind, value: Any, inputs: list[Var]) -> Any:
-    """Vars are added to `inputs`, and stand as their positions there."""
-    if kind in ("var", "vars"):
-        first = len(inputs)
-        inputs += _var_list(who, "its value", [value] if kind == "var" else value)
-        return first if kind == "var" else range(first, len(inputs))
-    if kind == "ints":
-        return ints(who, value)
-    if kind == "name":
-        with suppress(DTypeError):
-            return engine_dtype(value).name
-    if kind in ("name", "text"):
-        if not isinstance(value, str):
-            raise TypeError(f"{who} is a string, but got {value!r}.")
-        return str(value)
-    return float(value) if kind == "float" else operator.index(value)
+    return op_function(OpClass(name, texts, options, wrap=wrap), siblings)

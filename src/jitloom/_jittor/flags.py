@@ -253,11 +253,16 @@ def automatic_float() -> str:
     return flags.amp_dtype if flags.amp_reg & PREFER_16_BITS else "float32"
 
 
-def compiler_options(*others: Mapping[str, Any]) -> tuple[str, ...]:
-    """The arguments in the "FLAGS:" keys of `flags.compile_options` and of `others`."""
+def compiler_options(*others: Mapping[str, Any], for_cuda: bool = False) -> tuple[str, ...]:
+    """`cc_flags` or `nvcc_flags`, and the "FLAGS:" keys of `compile_options` and of `others`."""
     keys = dict.fromkeys(key for each in (flags.compile_options, *others) for key in each)
     chosen = [key.removeprefix("FLAGS:") for key in keys if key.startswith("FLAGS:")]
-    return tuple([word for text in chosen for word in shlex.split(text)])
+    return _arguments(flags.nvcc_flags if for_cuda else flags.cc_flags, *chosen)
+
+
+@pure
+def _arguments(*texts: str) -> tuple[str, ...]:
+    return tuple([word for text in texts for word in shlex.split(text)])
 
 
 def _words(text: str) -> list[str]:

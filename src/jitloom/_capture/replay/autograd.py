@@ -241,9 +241,11 @@ class AutogradRunner:
         self.segment = segment = runner.segment
         made = {array for op in segment.ops for array in op.outputs}
         active = {edge.array for op in segment.ops for edge in active_operands(op, activity)}
-        # One node for the segment would hide an inner target or a stop, and repeat collectives.
+        # One node for the segment would hide an inner target or a stop, and repeat collectives
+        # and users' own code.
         may_stop = any(each.may_be_stopped for each in segment.outputs)
-        needs_every_op = segment.collectives or may_stop or active & made & activity.visible
+        runs_once = segment.collectives or any(op.call.op.runs_once for op in segment.ops)
+        needs_every_op = runs_once or may_stop or active & made & activity.visible
         self._probes = _ProbeCalls(None if needs_every_op else probes)
         self._identity = _BackwardProbe(identity, self._probes)
         self._whole = _BackwardProbe(segment.composite, self._probes)

@@ -16,6 +16,7 @@ from jitloom._engine.backends.memory import HOST_POOL, Memory, Pool
 from jitloom._engine.errors import DeviceError, DomainError
 from jitloom._engine.ir.checks import NO_SIZE
 from jitloom._engine.ir.dtypes import DType
+from jitloom._engine.ir.external import EXTERNAL_FUNCTIONS
 from jitloom._engine.ir.graph import Graph, Order
 from jitloom._engine.ir.node import ArrayType, Shape
 from jitloom._engine.purity import opaque
@@ -52,6 +53,27 @@ class CheckFailure(Exception):  # noqa: N818 - the runtime turns it into the err
         if self._is_index:
             return IndexError(f"{op}: {self}, at {place}.")
         return DomainError(f"{str(self).removesuffix('.')}, at {place}.")
+
+
+class ExternalFailure(CheckFailure):
+    """A user's own code has raised `cause`."""
+
+    def __init__(self, origin: int, cause: Exception) -> None:
+        super().__init__(origin, str(cause), 0, NO_SIZE)
+        self._cause = cause
+
+    def error(self, op: object, place: str) -> Exception:
+        self._cause.add_note(f"It was called at {place}.")
+        return self._cause
+
+
+def run_external(
+    key: int, origin: int, addresses: Sequence[int], extents: Sequence[int], *, on_gpu: bool
+) -> None:
+    try:
+        EXTERNAL_FUNCTIONS[key].run(addresses, extents, on_gpu=on_gpu)
+    except Exception as error:
+        raise ExternalFailure(origin, error.with_traceback(None)) from None
 
 
 class KernelText(NamedTuple):

@@ -21,6 +21,7 @@ from jitloom._engine.compiler.loop_passes.rounds import Fork, launches_per_run, 
 from jitloom._engine.compiler.nest import Kernel, LoopProgram, Nest
 from jitloom._engine.compiler.terms import Accumulator, Apply, Buffer, Check, Term
 from jitloom._engine.ir.expr import Index, product, total
+from jitloom._engine.ir.external import External, ExternalFunction
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.node import LibraryCall
 from jitloom._engine.ir.sizes import compile_sizes
@@ -55,8 +56,12 @@ class CompiledPlan(Plan):
     def kernels(self) -> list[KernelText]:
         return [
             KernelText(text, each.origins, each.schedule, each.extern and each.extern.primitive)
-            for text, each in zip(self.texts(), self.program.kernels, strict=True)
+            for text, each in zip(self._sources(), self.program.kernels, strict=True)
         ]
+
+    def _sources(self) -> list[str]:
+        pairs = zip(map(_external, self.program.kernels), self.texts(), strict=True)
+        return [function.source if function else text for function, text in pairs]
 
     @cached_property
     def profile(self) -> tuple[list[tuple[str, str]], Callable[[Sequence[int]], list[int]]]:
@@ -64,7 +69,7 @@ class CompiledPlan(Plan):
         kernels = self.program.kernels
         runs = zip(kernels, launches_per_run(kernels), strict=True)
         counts = compile_sizes([count * n for kernel, n in runs for count in _counts(kernel)])
-        return list(zip(map(_name, kernels), self.texts(), strict=True)), counts
+        return list(zip(map(_name, kernels), self._sources(), strict=True)), counts
 
     @cached_property
     def _bytes(self) -> Callable[[Sequence[int]], list[int]]:
@@ -139,8 +144,15 @@ def _counts(kernel: Kernel) -> list[Index]:
     return [*traffic, _operations(kernel)]
 
 
+def _external(kernel: Kernel) -> ExternalFunction | None:
+    primitive = kernel.extern and kernel.extern.primitive
+    return primitive.function if isinstance(primitive, External) else None
+
+
 def _name(kernel: Kernel) -> str:
     """The library call, and the distinct ops of the nest."""
+    if function := _external(kernel):
+        return function.name
     names = [type(kernel.extern.primitive).__name__] if kernel.extern else []
     for term in kernel.nest.terms if kernel.nest else ():
         if isinstance(term, Apply | Accumulator):

@@ -9,14 +9,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.backends.base import CheckFailure, Commit, HostDevice, KernelText, Plan, Run
+from jitloom._engine.backends.base import (
+    CheckFailure,
+    Commit,
+    HostDevice,
+    KernelText,
+    Plan,
+    Run,
+    run_external,
+)
 from jitloom._engine.backends.world import start_on_host
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.algebra import indices
-from jitloom._engine.ir.autodiff import WithGradient
+from jitloom._engine.ir.autodiff import Projection, WithGradient
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.elementwise import OPS, CheckIndex, Elementwise
 from jitloom._engine.ir.expr import Atom, Index, Lookup, Symbol, evaluate
+from jitloom._engine.ir.external import External, extents_of
 from jitloom._engine.ir.fourier import Fourier
 from jitloom._engine.ir.graph import Graph, logical_view, row_major
 from jitloom._engine.ir.loop import Loop, Stacked, results_of_loops, round_graph
@@ -90,6 +99,8 @@ class _Interpreter:
             for node in nodes:
                 if isinstance(node.primitive, Loop):
                     results[node] = self.loop(node, results_of_loops(nodes)[node], arrays)
+                elif isinstance(node.primitive, External):
+                    results[node] = self.external(node, node.primitive, arrays)
                 elif node.args and node.args[0] in results:
                     arrays[node] = results[node.args[0]][node.primitive]
                 elif node not in arrays:
@@ -120,6 +131,15 @@ class _Interpreter:
             each: np.stack(stacks[each][:: -1 if reverse else 1]) if each in stacks else state[n]
             for each, n in outputs.items()
         }
+
+    def external(
+        self, node: Node, call: External, arrays: Mapping[Node, Array]
+    ) -> dict[Primitive, Array]:
+        operands = [np.ascontiguousarray(arrays[arg]) for arg in node.args]
+        results = [np.empty(self.shape(each.extents), each.dtype.numpy) for each in call.extras]
+        addresses = [each.ctypes.data for each in (*operands, *results)]
+        run_external(call.key, node.origin, addresses, self.shape(extents_of(node)), on_gpu=False)
+        return {Projection(n): result for n, result in enumerate(results)}
 
     def size(self, size: Index) -> int:
         return size if type(size) is int else int(self.over((), size, ()))

@@ -26,10 +26,21 @@ class WithGradient(Primitive):
 class Projection(Primitive):
     """One of its argument's several results.
 
-    That primitive's `gradient` is called once, with a dict of the results' gradients by projection.
+    That primitive's `gradient` is called once, with the `ResultGradients`.
     """
 
     position: int
+
+
+class ResultGradients(dict[Projection, Node]):
+    """The gradients of a node's several results, by projection."""
+
+    def __init__(self, node: Node, saved: Mapping[Node, Node]) -> None:
+        self._node, self._saved = node, saved
+
+    def saved_results(self) -> dict[Primitive, Node]:
+        """Those that are already computed, by projection."""
+        return {x.primitive: y for x, y in self._saved.items() if x.args == (self._node,)}
 
 
 def detach(x: Node) -> Node:
@@ -67,7 +78,7 @@ def backpropagate(
         if node not in grads:
             continue
         if isinstance(op := node.primitive, Projection):
-            parts = grads.setdefault(node.args[0], {})
+            parts = grads.setdefault(node.args[0], ResultGradients(node.args[0], saved))
             parts[op] = parts[op] + grads[node] if op in parts else grads[node]
         else:
             values = [saved.get(each, each) for each in (node, *node.args)]

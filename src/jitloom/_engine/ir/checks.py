@@ -22,6 +22,7 @@ from jitloom._engine.ir.elementwise import (
     full_like,
     where,
 )
+from jitloom._engine.ir.external import External
 from jitloom._engine.ir.loop import nested_nodes
 from jitloom._engine.ir.node import Constant, Node, Parameter, topological
 from jitloom._engine.ir.reindex import IndexValue, Reindex
@@ -59,7 +60,8 @@ class HostCheck(NamedTuple):
 
 def host_checks(nodes: Sequence[Node]) -> tuple[HostCheck | None, ...]:
     """One for each check among `nodes`: None where the host would have real work to do."""
-    checks = [node for node in nested_nodes(nodes) if isinstance(node.primitive, CheckIndex)]
+    kinds = CheckIndex, External  # a user's own code may throw
+    checks = [node for node in nested_nodes(nodes) if isinstance(node.primitive, kinds)]
     outside_loops = set(nodes) if checks else ()
     return tuple([_host_check(check) if check in outside_loops else None for check in checks])
 

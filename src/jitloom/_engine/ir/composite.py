@@ -49,6 +49,9 @@ class Composite(Generic[P, R]):
     `sizes`, whose ints may become symbols.
     """
 
+    runs_once = False
+    """Whether its results are stored while anything reaches them, since it may not be pure."""
+
     def __init__(
         self, function: Callable[P, R], sizes: Sequence[str] = (), name: str | None = None
     ) -> None:

@@ -37,9 +37,9 @@ from jitloom._engine.runtime.subgraphs import SMALL, Subgraph, call_of, clear_su
 from jitloom._engine.runtime.value import (
     TUPLE,
     Value,
-    is_held,
     is_virtual,
     move,
+    must_be_stored,
     reachable,
     worth_storing,
 )
@@ -231,7 +231,7 @@ def _held_siblings(pending: PendingGraph, topology: _Topology) -> list[Value]:
     Each would keep its call pending, and so make the next such call's graph one step longer.
     """
     references = (each for n in topology.tied for each in getattr(pending.calls[n], "outputs", ()))
-    held = [v for each in references if (v := each()) and v.call is not None and is_held(v)]
+    held = [v for each in references if (v := each()) and v.call is not None and must_be_stored(v)]
     inside = set(pending.calls) if held else ()
     return [value for value in held if value not in inside and value.status is not FAILED]
 
@@ -261,7 +261,7 @@ def _external_uses(
             wanted.add(value)
         elif recomputes:
             wanted.update(_stand_ins([value]))
-        elif value.type is not TUPLE and is_held(value):
+        elif value.type is not TUPLE and must_be_stored(value):
             wanted.update(worth_storing(value))
     stored = compress(count(), map(wanted.__contains__, pending.calls))
     return tuple(stored), external

@@ -188,6 +188,12 @@ def is_held(value: Value) -> bool:
     return holder is not None and holder._holds(value)
 
 
+def must_be_stored(value: Value) -> bool:
+    """Whether a pending value is held, or is an output of an op that must not run again."""
+    whole = value.args[0].call if value.args and value.args[0].type is TUPLE else None
+    return is_held(value) or (isinstance(whole, Call) and whole.op.runs_once)
+
+
 MAX_VIRTUAL_DEPTH = 8
 EXPANSION = 4
 

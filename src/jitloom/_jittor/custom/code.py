@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitloom._engine.backends import device_named
-from jitloom._engine.backends.base import Device
 from jitloom._engine.ir.dtypes import DType, dtype_named
-from jitloom._engine.ir.node import Shape
 from jitloom._jittor.custom import frame
 from jitloom._jittor.custom.frame import Array
 from jitloom._jittor.custom.preprocessor import Macros, quoting
@@ -121,12 +119,8 @@ _MAY_DROP_CONST = re.compile(r'(?<!&)&(?!&)|\*\s*[)>]|\bptr\s*<|mem_ptr|##|#\s*i
 """An address or a reference, a pointer cast, a Var's own pointer, or text that is not seen here."""
 
 
-@lru_cache(maxsize=1024)
 def const_inputs(code: Code, signature: Signature) -> set[str]:
-    """The inputs that are only subscripted, so that as `const` any write to them fails to compile.
-
-    If one does, the caller empties this cached set.
-    """
+    """The inputs that are only subscripted, so that as `const` any write to them fails to build."""
     with quoting(code.texts):
         expansion = Expansion(code, signature)
     text = expansion.header + expansion.body
@@ -156,20 +150,18 @@ def _compiled(code: Code, signature: Signature) -> int:
 class HostRunner:
     """Runs `cpu_src`. The GPU's runner has the same members."""
 
-    @property
-    def device(self) -> Device:
-        return device_named("cpu")
+    def prepare(self, code: Code, signature: Signature) -> None:
+        """Compile it, or raise `CompileError`."""
+        _compiled(code, signature)
 
-    def new_array(self, shape: Shape, dtype: DType, start: Array | None = None) -> Array:
-        """An output that holds zeros, or a copy of `start`."""
-        device, count = self.device, frame.capacity_of(shape)
-        memory = device.pool.allocate(count * dtype.itemsize)
-        elements = device.read(memory, dtype, count)
-        elements[:] = 0 if start is None else device.read(start.memory, dtype, count)
-        return Array(memory, shape, dtype)
+    def fill(self, target: int, byte: int, count: int) -> None:
+        ctypes.memset(target, byte, count)
+
+    def copy(self, target: int, source: int, count: int) -> None:
+        ctypes.memmove(target, source, count)
 
     def differs(self, a: Array, b: Array) -> bool:
-        x, y = (self.device.read(x.memory, x.dtype, x.shape[0]) for x in (as_bits(a), as_bits(b)))
+        x, y = (np.frombuffer(_raw(each), as_bits(each).dtype.numpy) for each in (a, b))
         return not np.array_equal(x, y)
 
     def run(
@@ -178,6 +170,9 @@ class HostRunner:
         """Returns the outputs, in their final shapes."""
         address = _compiled(code, signature_of(inputs, outputs))
         table = frame.descriptors([*inputs, *outputs])
-        with frame.profiled(code.label, code.body, inputs, outputs):
-            frame.enter(code.label, address, table, data)
+        frame.enter(code.label, address, table, data)
         return frame.with_final_shapes(code.label, table[:], inputs, outputs)
+
+
+def _raw(array: Array) -> memoryview:
+    return memoryview((ctypes.c_char * array.nbytes).from_address(array.memory.address))

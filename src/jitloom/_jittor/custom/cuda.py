@@ -15,14 +15,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jitloom._engine.backends import device_named
-from jitloom._engine.backends.base import Device
 from jitloom._engine.backends.cuda.driver import driver
 from jitloom._engine.backends.cuda.nvrtc import CudaBuilder, compile_cubin, version
 from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.backends.memory import Memory
 from jitloom._engine.errors import CompileError, DeviceError, JitloomError
-from jitloom._engine.ir.dtypes import INT32, DType
-from jitloom._engine.ir.node import Shape
+from jitloom._engine.ir.dtypes import INT32
 from jitloom._jittor.custom import frame
 from jitloom._jittor.custom.code import CALL_BODY, Code, Expansion, Signature, as_bits, signature_of
 from jitloom._jittor.custom.frame import Array
@@ -214,9 +212,10 @@ class _Splitter:
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "-w")
 _NVRTC_ONLY = ("--use_fast_math", "--fmad", "--ftz", "--prec-", "--maxrregcount", "-lineinfo")
 _NVCC_ONLY = ("--expt-", "--extended-lambda", "-arch", "-gencode", "-Xptxas", "-Xcudafe")
-_HOST_TO_DEVICE, _DEVICE_TO_HOST, _DEVICE_TO_DEVICE = 1, 2, 3
+HOST_TO_DEVICE, DEVICE_TO_HOST, _DEVICE_TO_DEVICE = 1, 2, 3
 _DEFAULT_SHARED_BYTES = 48 << 10
 _ATTACH = "jittor::detail::gpu = (jittor::detail::Gpu*)jitloom_frame->context;"
+_PROBE = "\n__global__ void jitloom_probe() {}\n"
 _DIFFERS = """
 __global__ void differs(@ARGS_DEF) {
     const int64 step = gridDim.x * blockDim.x;
@@ -317,24 +316,19 @@ class GpuRunner:
 
         return call
 
-    @property
-    def device(self) -> Device:
-        return device_named("cuda")
-
-    def new_array(self, shape: Shape, dtype: DType, start: Array | None = None) -> Array:
-        nbytes = frame.capacity_of(shape) * dtype.itemsize
-        memory = self.device.pool.allocate(nbytes)
-        if start is None:
-            self.fill(memory.address, 0, nbytes)
-        else:
-            self.copy(memory.address, start.memory.address, nbytes, _DEVICE_TO_DEVICE)
-        return Array(memory, shape, dtype)
+    def prepare(self, code: Code, signature: Signature) -> None:
+        """A kernel is compiled at its launch, so one that does nothing stands for them all."""
+        program = translate(code, signature)
+        with quoting(code.texts):
+            _kernel(program._replace(unit=program.unit + _PROBE), b"jitloom_probe")
 
     def differs(self, a: Array, b: Array) -> bool:
-        flag = self.new_array((1,), INT32)
+        flag, found = Array(device_named("cuda").pool.allocate(4), (1,), INT32), c_int()
+        self.fill(flag.memory.address, 0, 4)
         comparison = Code(_DIFFERS, "compare_input", "", "header")
         self.run(comparison, [as_bits(a), as_bits(b)], [flag], {})
-        return bool(self.device.read(flag.memory, INT32, 1)[0])
+        self.copy(ctypes.addressof(found), flag.memory.address, 4, DEVICE_TO_HOST)
+        return bool(found.value)
 
     def run(
         self, code: Code, inputs: list[Array], outputs: list[Array], data: Mapping[str, float]
@@ -342,8 +336,7 @@ class GpuRunner:
         self.program = translate(code, signature_of(inputs, outputs))
         table = frame.descriptors([*inputs, *outputs])
         try:
-            with frame.profiled(code.label, code.body, inputs, outputs, self.synchronize):
-                frame.enter(code.label, self.program.address, table, data, self._callbacks)
+            frame.enter(code.label, self.program.address, table, data, self._callbacks)
         except JitloomError:
             if not self._failures:
                 raise
@@ -374,11 +367,11 @@ class GpuRunner:
             gpu = driver()
             gpu.cuMemsetD8Async(target, byte & 0xFF, count, gpu.stream)
 
-    def copy(self, target: int, source: int, count: int, kind: int) -> None:
+    def copy(self, target: int, source: int, count: int, kind: int = _DEVICE_TO_DEVICE) -> None:
         if not count:
             return
         gpu = driver()
-        names = {_HOST_TO_DEVICE: "HtoD", _DEVICE_TO_HOST: "DtoH", _DEVICE_TO_DEVICE: "DtoD"}
+        names = {HOST_TO_DEVICE: "HtoD", DEVICE_TO_HOST: "DtoH", _DEVICE_TO_DEVICE: "DtoD"}
         getattr(gpu, f"cuMemcpy{names.get(kind, '')}Async")(target, source, count, gpu.stream)
         if kind != _DEVICE_TO_DEVICE:
             gpu.synchronize()

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import re
-from collections.abc import Mapping, Sequence
-from ctypes import POINTER, c_char, c_char_p, c_double, c_int64, c_void_p
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import CFUNCTYPE, POINTER, c_char, c_char_p, c_double, c_int64, c_void_p
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from jitloom._engine.errors import CompileError, ShapeError
-from jitloom._engine.ir.dtypes import dtype_named
+from jitloom._engine.backends import device_named
+from jitloom._engine.errors import CompileError, GradientError, JitloomError
+from jitloom._engine.ir.dtypes import DType, dtype_named
+from jitloom._engine.ir.node import Shape
 from jitloom._jittor.custom import frame
 from jitloom._jittor.custom.code import HostRunner
 from jitloom._jittor.custom.frame import Array, Descriptor
@@ -22,6 +25,7 @@ from jitloom._jittor.custom.preprocessor import (
     without_comments,
 )
 from jitloom._jittor.custom.toolchain import entry_point, preamble
+from jitloom._jittor.var import Var
 
 Kind: TypeAlias = Literal["var", "vars", "ints", "name", "text", "float", "int"]
 
@@ -47,12 +51,17 @@ class Parameter(NamedTuple):
 
 class _Argument(ctypes.Structure):
     _fields_ = (
-        ("is_given", c_int64),
+        ("kind", c_int64),
         ("whole", c_int64),
         ("real", c_double),
         ("text", c_char_p),
         ("items", POINTER(c_int64)),
     )
+
+
+_ABSENT, _VAR, _VARS, _INTS, _TEXT, _TEXTS, _FLOAT, _INT, _BOOL = range(9)
+"""The kinds of `Argument` in op.h."""
+_Maker = CFUNCTYPE(c_void_p, c_char_p, c_int64, POINTER(_Argument))
 
 
 class _Instance(ctypes.Structure):
@@ -62,6 +71,10 @@ class _Instance(ctypes.Structure):
         ("output_count", c_int64),
         ("outputs", POINTER(Descriptor) * 64),
         ("definitions", c_char * 2048),
+        ("maker", _Maker),
+        *((name, c_void_p) for name in ("out", "dout", "v")),
+        ("v_index", c_int64),
+        ("gradient", c_void_p),
     )
 
 
@@ -76,10 +89,11 @@ class OpClass:
         self.class_name = "".join(word[:1].upper() + word[1:] for word in name.split("_")) + "Op"
         declarations = without_comments("\n".join(texts.values()))
         self.parameters = self._parameters(declarations)
-        self._is_jit = bool(re.search(r"jit_run\b", declarations))
+        self.is_jit = bool(re.search(r"jit_run\b", declarations))
+        self.has_gradient = bool(re.search(r"\bVarPtr\s+(\w+::)?grad\s*\(", declarations))
         self._runs: dict[tuple[str, str], int] = {}
         with quoting(texts):
-            self._manager = self._compile_manager()
+            self.manager = self._compile_manager()
 
     def _parameters(self, text: str) -> list[Parameter]:
         """Those of the first constructor."""
@@ -111,21 +125,22 @@ class OpClass:
         return "".join(parts)
 
     def _compile_manager(self) -> int:
-        """The entry point that makes an instance, runs one that is not compiled, or ends one."""
+        """The entry point that makes an instance, runs or differentiates one, or ends one."""
         arguments = []
         for number, each in enumerate(self.parameters):
             given, type = f"instance->arguments[{number}]", f"std::decay_t<{each.type}>"
             value = f"{given}.as<{type}>()"
-            default = f"{given}.is_given ? {value} : []() -> {type} {{ return {each.default}; }}()"
+            default = f"{given}.kind ? {value} : []() -> {type} {{ return {each.default}; }}()"
             arguments.append(value if each.default is None else default)
         statements = f"""{_INSTANCE}
             if (jitloom_frame->data.count("run")) instance->op->run();
+            else if (jitloom_frame->data.count("grad")) instance->differentiate();
             else if (instance->op) delete instance->op;
             else instance->op = new {self.class_name}({", ".join(arguments)}), instance->describe();
         """
         return entry_point(self._unit("long long", "", None), statements, self.options)
 
-    def _jit_entry(self, key: str, index: str) -> int:
+    def jit_entry(self, key: str, index: str) -> int:
         if (key, index) not in self._runs:
             pairs = re.findall(r"[«\[](\w+)[:=]([^«\[\]]*)", key)
             values = {"JIT": "1", "JIT_cpu": "1", **dict(pairs)}
@@ -136,32 +151,116 @@ class OpClass:
                 self._runs[key, index] = entry_point(unit, statements, self.options)
         return self._runs[key, index]
 
-    def __call__(self, arrays: Sequence[Array], arguments: Mapping[str, Any]) -> list[Array]:
-        """An argument that is a Var is given as its position in `arrays`."""
-        table = frame.descriptors(arrays)
-        packed = [_packed(each, arguments, table) for each in self.parameters]
-        instance = _Instance((_Argument * len(packed))(*packed))
-        try:
-            frame.enter(self.name, self._manager, context=instance)
-            described = [each.contents for each in instance.outputs[: instance.output_count]]
-            outputs = [self._allocate(each) for each in described]
-            address = self._manager
-            if self._is_jit:
-                index = frame.index_type([each.shape for each in (*arrays, *outputs)])
-                address = self._jit_entry(instance.definitions.decode(), index)
-            with frame.profiled(self.name, "\n".join(self.texts.values()), arrays, outputs):
-                frame.enter(self.name, address, data={"run": 1}, context=instance)
-            return frame.with_final_shapes(self.name, [*table, *described], arrays, outputs)
-        finally:
-            if instance.op:
-                frame.enter(self.name, self._manager, context=instance)
 
-    def _allocate(self, output: Descriptor) -> Array:
-        if not output.is_shaped and not output.rank:
-            raise ShapeError(f"{self.name} has an output whose shape infer_shape did not set.")
-        array = HostRunner().new_array(output.shape, dtype_named(output.dtype.decode()))
-        output.describe(array)
-        return array
+class Instance:
+    """One call's C++ object. An argument that is a Var is given as its position in `arrays`."""
+
+    def __init__(self, op: OpClass, arrays: Sequence[Array], arguments: Mapping[str, Any]) -> None:
+        self.op, self._arrays, self._inputs = op, arrays, frame.descriptors(arrays)
+        packed = [_packed(each, arguments, self._inputs) for each in op.parameters]
+        self._state = state = _Instance((_Argument * len(packed))(*packed))
+        weakref.finalize(self, _destroy, op, state, self._inputs).atexit = False
+        frame.enter(op.name, op.manager, context=state)
+        self._outputs = [each.contents for each in state.outputs[: state.output_count]]
+
+    def run(self) -> list[Array]:
+        """An output that was given no shape has one element, as in Jittor."""
+        op, arrays, described = self.op, self._arrays, [*self._inputs, *self._outputs]
+        outputs = [new_array(x.shape or (1,), dtype_named(x.dtype.decode())) for x in self._outputs]
+        for descriptor, array in zip(self._outputs, outputs, strict=True):
+            descriptor.describe(array)
+        address = op.manager
+        if op.is_jit:
+            index = frame.index_type([each.shape for each in (*arrays, *outputs)])
+            address = op.jit_entry(self._state.definitions.decode(), index)
+        with frame.profiled(op.name, "\n".join(op.texts.values()), arrays, outputs):
+            frame.enter(op.name, address, data={"run": 1}, context=self._state)
+        self._arrays = ()  # `grad` sees shapes and dtypes alone
+        for descriptor in described:
+            descriptor.address = None
+        return frame.with_final_shapes(op.name, described, arrays, outputs)
+
+    def gradient(
+        self,
+        inputs: Sequence[Var],
+        outputs: Sequence[Var],
+        position: int,
+        number: int,
+        seed: Var,
+        find: Callable[[str], Callable[..., Any]],
+    ) -> Var | None:
+        """Call `grad` for an input and an output. `find` gives the ops that it makes, by name."""
+        pairs = zip((*self._inputs, *self._outputs), (*inputs, *outputs), strict=True)
+        known = {ctypes.addressof(descriptor): x for descriptor, x in pairs}
+        made: list[Descriptor] = []
+        failures: list[BaseException] = []
+
+        def address_of(x: Var) -> int:
+            made.append(descriptor := _shape_of(x))
+            known[ctypes.addressof(descriptor)] = x
+            return ctypes.addressof(descriptor)
+
+        def make(name: bytes, count: int, arguments: Any) -> int | None:
+            try:
+                result = find(name.decode())(*[_unpacked(x, known) for x in arguments[:count]])
+                return address_of(result if isinstance(result, Var) else result[0])
+            except BaseException as error:  # it cannot pass through C++
+                failures.append(error)
+                return None
+
+        state, maker = self._state, _Maker(make)
+        state.maker, state.dout, state.v_index = maker, address_of(seed), position
+        state.out, state.v = map(ctypes.addressof, (self._outputs[number], self._inputs[position]))
+        try:
+            frame.enter(self.op.name, self.op.manager, data={"grad": 1}, context=state)
+        except JitloomError:
+            if not failures:
+                raise
+            raise failures.pop() from None
+        finally:
+            state.maker = _Maker()
+        return _known(state.gradient, known) if state.gradient else None
+
+
+def _destroy(op: OpClass, state: _Instance, *needed: object) -> None:
+    if state.op:
+        frame.enter(op.name, op.manager, context=state)
+
+
+def new_array(shape: Shape, dtype: DType, start: Array | None = None) -> Array:
+    """One on the host that holds zeros, or a copy of `start`."""
+    runner, nbytes = HostRunner(), frame.capacity_of(shape) * dtype.itemsize
+    memory = device_named("cpu").pool.allocate(nbytes)
+    if start is None:
+        runner.fill(memory.address, 0, nbytes)
+    else:
+        runner.copy(memory.address, start.memory.address, nbytes)
+    return Array(memory, shape, dtype)
+
+
+def _shape_of(x: Var) -> Descriptor:
+    descriptor = Descriptor(num=x.numel(), size=x.nbytes, is_shaped=1, rank=x.ndim)
+    descriptor.extents[: x.ndim], descriptor.dtype = x.shape, str(x.dtype).encode()
+    return descriptor
+
+
+def _known(address: int, known: Mapping[int, Var]) -> Var:
+    if address not in known:
+        raise GradientError("grad used a Var that is no input, output or result of its own call.")
+    return known[address]
+
+
+def _unpacked(argument: _Argument, known: Mapping[int, Var]) -> Any:
+    kind, whole = argument.kind, argument.whole
+    if kind in (_VARS, _INTS):
+        items = argument.items[:whole] if whole else []
+        return items if kind == _INTS else [_known(each, known) for each in items]
+    if kind in (_TEXT, _TEXTS):
+        text = argument.text.decode()
+        return text if kind == _TEXT else text.split("\x1f")[:-1]
+    if kind == _VAR:
+        return _known(whole, known)
+    return argument.real if kind == _FLOAT else bool(whole) if kind == _BOOL else whole
 
 
 def _in_namespace(text: str) -> str:
@@ -174,18 +273,18 @@ def _packed(
     parameter: Parameter, arguments: Mapping[str, Any], table: ctypes.Array[Descriptor]
 ) -> _Argument:
     if parameter.name not in arguments:
-        return _Argument()
+        return _Argument(_ABSENT)
     value = arguments[parameter.name]
     match parameter.kind:
         case "var":
-            return _Argument(True, whole=ctypes.addressof(table[value]))
+            return _Argument(_VAR, whole=ctypes.addressof(table[value]))
         case "vars" | "ints":
             items = (
                 value if parameter.kind == "ints" else [ctypes.addressof(table[n]) for n in value]
             )
-            return _Argument(True, whole=len(items), items=(c_int64 * len(items))(*items))
+            return _Argument(_INTS, whole=len(items), items=(c_int64 * len(items))(*items))
         case "name" | "text":
-            return _Argument(True, text=value.encode())
+            return _Argument(_TEXT, text=value.encode())
         case "float":
-            return _Argument(True, real=value)
-    return _Argument(True, whole=value)
+            return _Argument(_FLOAT, real=value)
+    return _Argument(_INT, whole=value)

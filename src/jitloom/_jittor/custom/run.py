@@ -1,163 +1,87 @@
-"""Run a user's compiled code on values, and make values of what it wrote.
-
-Jittor lets C++ write to its inputs, but here other Vars and pending work may share a value. So an
-input is either `const` to the compiler, or a private copy that is compared with it afterwards.
-"""
+"""Record a call of `jt.code`, and give Vars what it writes."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
-from jitloom._engine.backends.base import LOCK
-from jitloom._engine.errors import CompileError, DeviceError, GradientError
-from jitloom._engine.ir.graph import row_major
-from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.runtime.value import Value, computed
-from jitloom._engine.tensor.base import TensorBase
-from jitloom._engine.tensor.context import PLACEMENT
-from jitloom._engine.tensor.function import dense
-from jitloom._engine.tensor.tape import Tracked
-from jitloom._jittor.custom.code import Code, HostRunner, const_inputs, signature_of
-from jitloom._jittor.custom.cuda import GpuRunner, gpu_runner
-from jitloom._jittor.custom.frame import Array, OutputType
-from jitloom._jittor.custom.op_class import OpClass
-from jitloom._jittor.flags import is_gpu
+from jitloom._engine.ir.capture import capturing
+from jitloom._engine.ir.node import Shape
+from jitloom._engine.purity import intrinsic
+from jitloom._engine.runtime.value import Value
+from jitloom._engine.tensor.function import with_backward, with_partials
+from jitloom._engine.tensor.tape import STOPPED
+from jitloom._jittor.custom.external import Sources, Wiring, code_call, code_gradient
+from jitloom._jittor.custom.frame import OutputType
+from jitloom._jittor.var import Var, record, record_all
 
-Operand: TypeAlias = tuple[Hashable, Value]
-"""A value and its owner. The code sees one array for all the operands of one owner."""
+_SERIALS = itertools.count()
+"""Code may have state, such as a random generator, so two calls are never merged."""
 
 
-class Results(NamedTuple):
-    outputs: list[Value]
-    written: dict[Hashable, Value]
-    """The new value of each input that the code changed, by its owner."""
-
-
-class _Arrays:
-    """The memory of one call."""
-
-    def __init__(self, runner: HostRunner | GpuRunner, operands: Sequence[Operand]) -> None:
-        self.runner, values = runner, dict(operands)
-        self.originals = {
-            owner: Array(value.memory, value.type.shape, value.type.dtype)
-            for owner, value in zip(values, dense([*values.values()], runner.device), strict=True)
-        }
-        self.copies: dict[Hashable, Array] = {}
-
-    def writable(self, owner: Hashable) -> Array:
-        if owner not in self.copies:
-            original = self.originals[owner]
-            self.copies[owner] = self.runner.new_array(original.shape, original.dtype, original)
-        return self.copies[owner]
-
-    def results(self, outputs: Sequence[Array]) -> Results:
-        written = {
-            owner: self._value(copy)
-            for owner, copy in self.copies.items()
-            if not any(copy.memory is each.memory for each in outputs)
-            and self.runner.differs(copy, self.originals[owner])
-        }
-        return Results([self._value(each) for each in outputs], written)
-
-    def _value(self, array: Array) -> Value:
-        type = ArrayType(array.shape, array.dtype)
-        return computed(array.memory, type, row_major(type), self.runner.device)
-
-
-@dataclass(frozen=True)
-class Sources:
-    """The text for each device: "cpu" and "cuda"."""
-
-    bodies: dict[str, str]
-    headers: dict[str, str]
-    options: tuple[str, ...]
-    data: dict[str, float]
-    label: str = "src"
-
-    def run(
-        self,
-        inputs: Sequence[Operand],
-        new_outputs: Sequence[OutputType],
-        given_outputs: Sequence[Operand] = (),
-        aliases: Mapping[str, str] | None = None,
-    ) -> Results:
-        """New outputs start as zeros, and given ones with their elements."""
-        kind = "cuda" if is_gpu(PLACEMENT.device) and self.bodies["cuda"] else "cpu"
-        if not self.bodies[kind]:
-            raise DeviceError(
-                f"code has only cuda_{self.label}, but the device is {PLACEMENT.device.name}.",
-                hint=f"Set flags.use_cuda = 1 on a machine with a GPU, or give cpu_{self.label}.",
-            )
-        texts = self.bodies[kind], f"{kind}_{self.label}", self.headers[kind], f"{kind}_header"
-        code = Code(*texts, self.options, tuple((aliases or {}).items()))
-        with LOCK:
-            runner = gpu_runner() if kind == "cuda" else HostRunner()
-            arrays = _Arrays(runner, [*inputs, *given_outputs])
-            outputs = [runner.new_array(*each) for each in new_outputs]
-            outputs += [arrays.writable(owner) for owner, _ in given_outputs]
-            originals = [arrays.originals[owner] for owner, _ in inputs]
-            const = const_inputs(code, signature_of(originals, outputs))
-            for number, (owner, _) in enumerate(inputs):
-                if f"in{number}" not in const:
-                    arrays.writable(owner)
-            operands = [arrays.copies.get(owner) or arrays.originals[owner] for owner, _ in inputs]
-            code = replace(code, const=frozenset(const))
-            try:
-                outputs = runner.run(code, operands, outputs, self.data)
-            except CompileError:
-                if not const:
-                    raise
-                const.clear()  # it may write to one of them
-            else:
-                return arrays.results(outputs)
-            return self.run(inputs, new_outputs, given_outputs, aliases)
-
-    def gradient(
-        self, position: int, inputs: list[Value], outputs: list[Value], number: int, seed: Value
-    ) -> Value:
-        aliases = {f"pout{n}": f"in{len(inputs) + 1 + n}" for n in range(len(outputs))}
-        aliases |= {"dout": f"in{len(inputs)}", "pout": aliases[f"pout{number}"]}
-        wanted, operands = inputs[position].type, list(enumerate([*inputs, seed, *outputs]))
-        results = self.run(operands, [(wanted.shape, wanted.dtype)], (), aliases)
-        if results.written.keys() - {len(inputs)}:  # `dout` may serve as scratch memory
-            raise GradientError(
-                f"code's {self.label} wrote to an input or an output of the forward pass.",
-                hint="A gradient source may write only to `out` and `dout`.",
-            )
-        return results.outputs[0]
-
-
-def run_code(
+@intrinsic
+def record_code(
     sources: Sources,
-    inputs: Sequence[TensorBase],
-    new_outputs: Sequence[OutputType],
-    given_outputs: Sequence[TensorBase],
-) -> tuple[list[Tracked], list[Value]]:
-    """The inputs as they are afterwards, and the outputs."""
-    with LOCK:
-        results = sources.run(_operands(inputs), new_outputs, _operands(given_outputs))
-        return _after_writes(inputs, results), results.outputs
+    numbers: Sequence[Any],
+    inputs: Sequence[Var],
+    new: Sequence[OutputType],
+    given: Sequence[Var],
+    bounded: Sequence[bool],
+) -> list[Var]:
+    """The results for the `new` outputs or the `given` ones, where `bounded` has a flag each."""
+    arrays = list({id(each): each for each in (*inputs, *given)}.values())
+    place = {id(each): n for n, each in enumerate(arrays)}
+    sets_shapes = any(bounded) or "set_shape" in "".join((*sources.bodies, *sources.headers))
+    positions = (tuple([place[id(each)] for each in side]) for side in (inputs, given))
+    wiring = Wiring(next(positions), next(positions), tuple(bounded) if sets_shapes else None)
+    types = {"shapes": tuple([x for x, _ in new]), "dtypes": tuple([x for _, x in new])}
+    numbers = next(_SERIALS), *numbers
+    found = record_all(code_call, *numbers, *arrays, sources=sources, wiring=wiring, **types)
+    copies = found[len(new) :]
+    outputs = [*found[: len(new)], *(copies[n] for n in wiring.given)]
+    if sets_shapes:
+        rows = found[-1].tolist()
+        outputs = [
+            _cut(x, tuple(row[1 : 1 + row[0]])) for x, row in zip(outputs, rows, strict=True)
+        ]
+    for n, array in enumerate(arrays):
+        if copies[n] is not None and n not in wiring.given:
+            _take_writes(array, copies[n])
+    if not any(map(any, sources.gradients)):
+        outputs = with_backward("code", Var, inputs, outputs, None)
+    elif sets_shapes:  # the gradient sources must see the final shapes
+        rule = partial(_gradient, sources, numbers)
+        partials = [partial(rule, n) if any(x) else None for n, x in enumerate(sources.gradients)]
+        values = [each._storage.value for each in outputs]
+        outputs = with_partials("code", Var, [each._tracked() for each in inputs], values, partials)
+    for output in outputs:
+        vars(output)["_compiled_with"] = sources.options[0]
+    return outputs
 
 
-def run_op(
-    op: OpClass, inputs: Sequence[TensorBase], arguments: Mapping[str, Any]
-) -> tuple[list[Tracked], list[Value]]:
-    """An op class reaches its inputs only through `Var*`, so none of them can be `const`."""
-    with LOCK:
-        arrays = _Arrays(HostRunner(), _operands(inputs))
-        results = arrays.results(op([arrays.writable(id(each)) for each in inputs], arguments))
-        return _after_writes(inputs, results), results.outputs
+def _cut(x: Var, shape: Shape) -> Var:
+    return x.reshape(-1)[: math.prod(shape)].reshape(shape) if shape != x.shape else x
 
 
-def _operands(given: Sequence[TensorBase]) -> list[Operand]:
-    return [(id(each), each._storage.value) for each in given]
+def _take_writes(array: Var, copy: Var) -> None:
+    """As in Jittor, autograd does not notice. Memory that NumPy shares stays so if unwritten."""
+    is_shared = array._storage.backing is not None and not capturing()
+    if not is_shared or copy.numpy().tobytes() != array.numpy().tobytes():
+        array._rebind(copy._storage.value, array._grad_fn)
 
 
-def _after_writes(inputs: Sequence[TensorBase], results: Results) -> list[Tracked]:
-    """Give each input what the code wrote to it. As in Jittor, autograd does not notice."""
-    for each in inputs:
-        if id(each) in results.written:
-            each._rebind(results.written.pop(id(each)), each._grad_fn)
-    return [each._tracked() for each in inputs]
+def _gradient(
+    sources: Sources,
+    numbers: Sequence[Any],
+    position: int,
+    inputs: list[Value],
+    outputs: list[Value],
+    number: int,
+    seed: Value,
+) -> Value:
+    arrays = [Var._of(value, STOPPED) for value in (*inputs, seed, *outputs)]
+    which = {"inputs": len(inputs), "position": position, "number": number}
+    return record(code_gradient, *numbers, *arrays, sources=sources, **which)._storage.value

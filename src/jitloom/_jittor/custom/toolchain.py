@@ -18,7 +18,10 @@ FLAGS = (
     *("-fwrapv", "-fno-math-errno", "-fno-strict-aliasing"),
     *(("-Wl,-z,defs",) if sys.platform == "linux" else ()),
 )
-JITTOR_HEADERS = ("common.h", "executor.h", "op.h", "var.h", "helper_cuda.h", "utils/log.h")
+JITTOR_HEADERS = (
+    *("common.h", "executor.h", "op.h", "var.h", "helper_cuda.h", "utils/log.h"),
+    "ops/op_register.h",
+)
 """These may be included, and are empty: what there is of them is always declared."""
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jitloom._engine.backends.base import HostDevice, HostKernel, Plan
-from jitloom._engine.backends.cpu import thin_contractions
+from jitloom._engine.backends.cpu import callbacks, thin_contractions
 from jitloom._engine.backends.cpu.attention import FusedAttention, fuse_attention
 from jitloom._engine.backends.cpu.collectives import CollectiveCommands, collective_launch
 from jitloom._engine.backends.cpu.fft import claim_fourier
@@ -29,6 +29,7 @@ from jitloom._engine.compiler.pipeline import compile_graph
 from jitloom._engine.compiler.target import ReductionShape, SimdTarget
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.expr import hint
+from jitloom._engine.ir.external import External
 from jitloom._engine.ir.fourier import Fourier
 from jitloom._engine.ir.graph import Graph, Order
 from jitloom._engine.ir.node import ArrayType, Node
@@ -58,6 +59,7 @@ class CpuDevice(HostDevice):
         self.runner = Runner(self.pool)
         self.runner.builder.provided[FORK] = 0
         self._collectives = CollectiveCommands(self.runner)
+        callbacks.provide(self.runner, callbacks.EXTERNAL, callbacks.external_command)
 
     def plan(self, graph: Graph) -> Plan:
         return stored_or_planned(graph, self.runner, self._planned)
@@ -126,6 +128,8 @@ def _launch(kernel: Kernel) -> Launch:
             return sort_launch(extern, primitive)
         case Start() | Wait() as primitive:
             return collective_launch(extern, primitive)
+        case External() as external:
+            return callbacks.external_launch(extern, external)
         case LoopMarker() as marker:
             return marker_launch(marker, extern.buffer)
     raise NotImplementedError(f"The cpu device cannot run {extern.node}.")

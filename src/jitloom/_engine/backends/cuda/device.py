@@ -25,6 +25,7 @@ from jitloom._engine.backends.cuda.steps import (
     KernelStep,
     LibraryStep,
     MarkerStep,
+    external_step,
     nest_step,
     row_op_step,
 )
@@ -42,6 +43,7 @@ from jitloom._engine.errors import OutOfMemoryError
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.dtypes import INT64, DType
 from jitloom._engine.ir.expr import Index
+from jitloom._engine.ir.external import External
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
 from jitloom._engine.ir.sizes import compile_sizes
@@ -102,6 +104,9 @@ def _step(plan: CompiledPlan, kernel: Kernel) -> KernelStep | LibraryStep | Mark
             return row_op_step(extern, primitive)
         case Start() | Wait() as primitive:
             return collective_step(extern, primitive)
+        case External() as external:
+            has_checks = any(each.nest and each.nest.checks for each in plan.program.kernels)
+            return external_step(extern, external, has_checks=has_checks)
         case LoopMarker() as marker:
             return MarkerStep(marker, plan.locate(extern.buffer)[0] + 2)
     raise NotImplementedError(f"The cuda device cannot run {extern.node}.")

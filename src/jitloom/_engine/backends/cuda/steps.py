@@ -1,4 +1,4 @@
-"""The steps of a CUDA plan: a library call, a loop's marker, a nest or a row op."""
+"""The steps of a CUDA plan: a library call, a loop's marker, a nest, a row op or a user's code."""
 
 from __future__ import annotations
 
@@ -9,10 +9,18 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
+from jitloom._engine.backends.base import run_external
 from jitloom._engine.backends.compiled import header
+from jitloom._engine.backends.cuda.driver import driver
 from jitloom._engine.backends.kernel_cache import NAME, KernelSource
 from jitloom._engine.compiler.codegen.simt import combiner, signature, write_cuda
-from jitloom._engine.compiler.codegen.writer import Argument, Shifted, c_literal, short_name
+from jitloom._engine.compiler.codegen.writer import (
+    Argument,
+    FaultRecord,
+    Shifted,
+    c_literal,
+    short_name,
+)
 from jitloom._engine.compiler.loop_passes.rounds import LoopMarker
 from jitloom._engine.compiler.loop_passes.simt_schedule import SimtSchedule
 from jitloom._engine.compiler.nest import ExternCall
@@ -20,6 +28,7 @@ from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import ceildiv
 from jitloom._engine.ir.dtypes import FLOAT64, DType
 from jitloom._engine.ir.expr import Index, hint, product
+from jitloom._engine.ir.external import External, extents_of
 from jitloom._engine.ir.node import LibraryCall
 from jitloom._engine.ir.reindex import identity_of
 from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
@@ -100,6 +109,39 @@ class MarkerStep:
         """Each cursor's first and second address, and its step."""
         cursors = self.marker.cursors
         return [x for c in cursors for x in (Shifted(*c.first), Shifted(*c.second), c.step)]
+
+
+@dataclass(frozen=True)
+class _ExternalCall(CudaLibraryCall):
+    key: int
+    origin: int
+    extents: tuple[Index, ...]
+
+    can_be_captured = False  # its host code runs at each call
+
+    @property
+    def sizes(self) -> list[Index]:
+        return list(self.extents)
+
+    def prepare(self, sizes: Sequence[int]) -> Prepared:
+        def call(fault_record: int, *addresses: int) -> None:
+            if not (fault_record and _has_faulted(fault_record)):
+                run_external(self.key, self.origin, addresses[:-1], sizes, on_gpu=True)
+
+        return Prepared(call, 0)
+
+
+def _has_faulted(fault_record: int) -> bool:
+    gpu, check = driver(), ctypes.c_int64()
+    gpu.cuMemcpyDtoHAsync(ctypes.addressof(check), fault_record, 8, gpu.stream)
+    gpu.synchronize()
+    return bool(check.value)
+
+
+def external_step(extern: ExternCall, call: External, *, has_checks: bool) -> LibraryStep:
+    """After a failed check its operands may be garbage, so it waits to know of one."""
+    step = _ExternalCall(call.key, extern.node.origin, tuple(extents_of(extern.node)))
+    return LibraryStep(step, [FaultRecord if has_checks else 0, *extern.reads, *extern.extras])
 
 
 def nest_step(schedule: SimtSchedule) -> KernelStep:

@@ -11,6 +11,7 @@ from jitloom._engine.compiler.terms import Buffer, Load
 from jitloom._engine.ir.algebra import ceildiv, maximum
 from jitloom._engine.ir.collective import Start, Wait
 from jitloom._engine.ir.expr import Index, hint
+from jitloom._engine.ir.external import External
 from jitloom._engine.ir.node import Node
 
 ALIGNMENT = 256
@@ -51,11 +52,11 @@ def plan_memory(program: LoopProgram, target: Target) -> LoopProgram:
 
 
 def _can_fail(kernel: Kernel) -> bool:
-    """By a bad index, or by ranks that disagree or never answer."""
+    """By a bad index, in a user's own code, or by ranks that disagree or never answer."""
     if loop := planned_loop(kernel):
         return any(map(_can_fail, loop.body.kernels))
-    waits = kernel.extern is not None and isinstance(kernel.extern.primitive, Wait)
-    return waits or bool(kernel.nest and kernel.nest.checks)
+    can_raise = kernel.extern is not None and isinstance(kernel.extern.primitive, Wait | External)
+    return can_raise or bool(kernel.nest and kernel.nest.checks)
 
 
 def _in_place(kernel: Kernel, dying: list[Buffer]) -> dict[Buffer, Buffer]:
