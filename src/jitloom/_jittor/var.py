@@ -8,6 +8,7 @@ import re
 import shlex
 import warnings
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
@@ -215,10 +216,9 @@ class Var(InPlace["Var"]):
     def candidate(x: VarLike, fail_cond: str, dtype: DTypeLike = "int32") -> Var:
         """The rows `i`, taken in order, for which `fail_cond` holds with no row `j` taken before.
 
-        `fail_cond` is C++ that reads elements as `@x(j, 0)`. It runs at once, as `code` does.
+        `fail_cond` is C++ that reads elements as `@x(j, 0)`. It runs at once.
         """
-        from jitloom._jittor.custom_ops import code  # which needs this class
-
+        code = import_module("jitloom").code  # which needs this class
         x = as_var(x)
         name = index_dtype("candidate", dtype, len(x)).name
         kept: Var = code(

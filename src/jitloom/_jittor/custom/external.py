@@ -280,7 +280,8 @@ def _transfer(targets: Sequence[Array], sources: Sequence[Array], kind: int) -> 
 
 
 def _write_shapes(runner: HostRunner | GpuRunner, table: Array, shapes: list[Shape]) -> None:
-    rows = (ctypes.c_int64 * (1 + MAX_RANK) * len(shapes))(*[(len(x), *x) for x in shapes])
+    words = [n for x in shapes for n in (len(x), *x, *[0] * (MAX_RANK - len(x)))]
+    rows = (ctypes.c_int64 * len(words))(*words)
     arguments = table.memory.address, ctypes.addressof(rows), table.nbytes
     if isinstance(runner, GpuRunner):
         runner.copy(*arguments, HOST_TO_DEVICE)
