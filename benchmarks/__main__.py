@@ -84,12 +84,6 @@ def import_seconds(statement):
     return statistics.median(map(float, runs))
 
 
-def show_progress(results, name, row, seconds):
-    times = {each: tables.duration(results.seconds(name, each)) for each in row}
-    cells = (f"{each} {row[each].get('error', times[each])}".strip() for each in row)
-    print(f"[{seconds:3.0f} s] {name}: {', '.join(cells)}", file=sys.stderr)
-
-
 def main(argv=None):
     arguments = parse(argv)
     rows = schedule(arguments)
@@ -109,7 +103,7 @@ def main(argv=None):
         failed |= any("error" in figures for figures in row.values())
         results.merge(name, row)
         results.save(arguments.results)
-        show_progress(results, name, row, time.perf_counter() - began)
+        tables.show_progress(results, name, row, time.perf_counter() - began)
     print(tables.everything(results))
     return int(failed)
 

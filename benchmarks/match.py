@@ -17,9 +17,6 @@ from benchmarks.process import WorkerProcess
 from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS
 
-ORACLES = ("eager", "compile", "onnx", "jitloom", "static")
-"""Results are compared with those of the first of these that ran."""
-
 
 @dataclass(frozen=True)
 class Rules:
@@ -41,9 +38,13 @@ def check_agreement(results, expected, tolerance):
 
 
 class Match:
+    workloads, worker, entrants = WORKLOADS, Worker, staticmethod(entrants)
+    oracles = ("eager", "compile", "onnx", "jitloom", "static")
+    """Results are compared with those of the first of these that ran."""
+
     def __init__(self, name, rules):
-        self.name, self.workload, self.rules = name, WORKLOADS[name], rules
-        self.figures = {each: {} for each in entrants(self.workload, rules.contenders)}
+        self.name, self.workload, self.rules = name, self.workloads[name], rules
+        self.figures = {each: {} for each in self.entrants(self.workload, rules.contenders)}
         self._processes, self._results, self._cleanup = {}, {}, ExitStack()
 
     def play(self):
@@ -77,7 +78,7 @@ class Match:
 
     def _launch(self, contender, environment, steps):
         process = self._cleanup.enter_context(closing(WorkerProcess()))
-        process.create(environment, Worker, self.name, contender, self.rules.device)
+        process.create(environment, self.worker, self.name, contender, self.rules.device)
         return process, *process.call(Worker.first_steps, steps)
 
     def _enter(self, contender):
@@ -99,19 +100,22 @@ class Match:
 
     def _compare(self):
         standing = self._standing()
-        oracle = next((each for each in ORACLES if each in standing), None)
+        oracle = next((each for each in self.oracles if each in standing), None)
         for contender in standing:
             if oracle and contender not in (oracle, "baseline"):  # which may be other maths
                 with self._may_fail(contender):
                     results, expected = self._results[contender], self._results[oracle]
                     check_agreement(results, expected, self.workload.tolerance)
 
-    def _take_turns(self):
+    def peaks(self):
         """The machine's peak drifts too, so it takes a turn like the contenders."""
+        is_wanted = self.rules.device == "cpu" and self.workload.multiply_adds
+        return [machine.multiply_add_peak()] if is_wanted else []
+
+    def _take_turns(self):
         times, peaks = {each: [] for each in self.figures}, []
         for _ in range(self.rules.rounds):
-            if self.rules.device == "cpu" and self.workload.multiply_adds:
-                peaks.append(machine.multiply_add_peak())
+            peaks += self.peaks()
             for contender in self._standing():
                 with self._may_fail(contender):
                     times[contender].append(self._processes[contender].call(Worker.burst))

@@ -3,6 +3,7 @@
 import math
 import re
 import statistics
+import sys
 
 from benchmarks.contenders import CONTENDERS, EAGER, PYTORCH
 from benchmarks.targets import targets
@@ -25,6 +26,12 @@ def duration(seconds):
 
 def megabytes(count):
     return "" if math.isnan(count) else f"{count / 1e6:,.0f} MB"
+
+
+def show_progress(results, name, row, seconds):
+    times = {each: duration(results.seconds(name, each)) for each in row}
+    cells = (f"{each} {row[each].get('error', times[each])}".strip() for each in row)
+    print(f"[{seconds:3.0f} s] {name}: {', '.join(cells)}", file=sys.stderr)
 
 
 def markdown(rows):
