@@ -128,7 +128,7 @@ def test_a_weight_is_prepacked_in_16_bits(rng):
     before = HOST_POOL.used_bytes
     for _ in range(3):
         (x @ weight).sync()
-    assert weight.nbytes <= HOST_POOL.used_bytes - before < 1.5 * weight.nbytes
+    assert HOST_POOL.used_bytes - before < 0.5 * weight.nbytes
 
 
 SUMS = """

@@ -1,4 +1,4 @@
-"""The CPU's library calls: Winograd's method, split-K, and the prepack cache."""
+"""The CPU's library calls: GEMM, Winograd's method and split-K."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,6 @@ from library_calls import library_calls
 
 import jitloom as jt
 from jitloom import nn
-from jitloom._engine.backends.memory import HOST_POOL
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.runtime.flush import clear_plans
 
@@ -112,22 +111,6 @@ def test_a_small_result_of_a_long_sum_gets_split_k(rng):
         y = jt.array(a).transpose() @ jt.array(b)
         assert len(jt.explain(y).kernels) == (2 if length == 4099 else 3)
         np.testing.assert_allclose(y.numpy(), a.T.astype(float) @ b, atol=2e-4)
-
-
-def test_a_weight_stays_packed_until_it_changes(rng):
-    x, layer = jt.array(rng.standard_normal((40, 200), np.float32)), nn.Linear(200, 96, bias=False)
-    optimizer = nn.SGD([layer.weight.sync()], 0.1)
-
-    def bytes_cached():
-        before = HOST_POOL.used_bytes
-        np.testing.assert_allclose(layer(x).numpy(), x.numpy() @ layer.weight.numpy().T, atol=1e-4)
-        return HOST_POOL.used_bytes - before
-
-    for _ in range(3):
-        bytes_cached()
-        assert bytes_cached() >= layer.weight.nbytes
-        assert bytes_cached() == 0
-        optimizer.step(layer(x).sqr().mean())
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -411,7 +411,7 @@ class MemoryProfile:
         for value in sorted(live_instances(Value), key=attrgetter("serial")):
             memory = getattr(value, "memory", None)
             if isinstance(memory, Memory) and memory.pool is self._device.pool:
-                newest[memory.address] = value
+                newest[memory] = value
         return list(newest.values())
 
 

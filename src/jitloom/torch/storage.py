@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from collections.abc import Sequence
 from typing import Any, Self
@@ -11,7 +12,7 @@ import numpy as np
 
 from jitloom._engine.purity import impure
 from jitloom._engine.tensor.layout import span
-from jitloom._engine.tensor.storage import aligned_bytes
+from jitloom._engine.tensor.storage import aligned_bytes, owner_of
 from jitloom.checkpoint._export import ForeignGlobal, Reduce
 from jitloom.torch._compat.absent import absent, declare_absent
 from jitloom.torch._ops import creation
@@ -133,6 +134,10 @@ class _PrivateFile(UntypedStorage):
             return int(part)
         copy = aligned_bytes(len(part))
         copy[...] = part
+        root = self._root
+        if root._alias_set is None and not (root._storage.version or root._storage.has_address):
+            # Nobody has written to these pages, which would count as memory until the load ends.
+            owner_of(part).madvise(mmap.MADV_DONTNEED)
         return UntypedStorage._of(creation.from_numpy(copy))
 
 

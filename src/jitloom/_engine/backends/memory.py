@@ -33,14 +33,23 @@ class Block(NamedTuple):
 class Memory:
     """Bytes on a device, which go back to their pool when nothing refers to them."""
 
-    __slots__ = ("__del__", "__weakref__", "address", "block", "pool", "prepacked")
+    __slots__ = (
+        *("__del__", "__weakref__", "address", "block", "pool", "prepacked"),
+        *("is_pinned", "packed", "unpacks"),
+    )
+
+    # Most memory never sets these, and so never pays for them. See cpu/prepack.py.
+    is_pinned: bool
+    """Whether others know its address, so that its bytes must stay there."""
+    packed: Any
+    unpacks: int
 
     def __init__(self, block: Block, pool: Pool, finaliser: Callable[[], object]) -> None:
         self.block = block
         self.address = block.address
         self.pool = pool
-        self.prepacked: dict[Any, Memory | None] | None = None
-        """Prepacked copies of these bytes. Whoever overwrites the bytes resets it."""
+        self.prepacked: dict[str, Any] | None = None
+        """Each packed form of these bytes, or how often it was wanted. A writer resets it."""
         self.__del__ = finaliser
 
 
@@ -164,6 +173,14 @@ class Pool:
                 while True:
                     self._free(self.idle[each].pop())
 
+    def discard(self, memory: Memory) -> None:
+        """Take away its block, which is not reused: another thread's array may still view it."""
+        block, is_own = memory.block, self._finalisers.get(memory.address) is memory.__del__
+        memory.__del__ = object
+        del memory.address, memory.block
+        if is_own:
+            self._free(block)
+
     def _free(self, block: Block) -> None:
         self._held_bytes -= block.capacity
         ALLOCATION_METER.bytes_held -= block.capacity
@@ -208,7 +225,9 @@ def borrowed_memory(data: NDArray[np.uint8]) -> Memory | None:
     if (address + len(data) - 1) % mmap.PAGESIZE + CACHE_LINE >= mmap.PAGESIZE:
         return None
     ALLOCATION_METER.count(len(data))
-    return Memory(Block(address, len(data), data), HOST_POOL, finaliser=object)
+    memory = Memory(Block(address, len(data), data), HOST_POOL, finaliser=object)
+    memory.is_pinned = True
+    return memory
 
 
 def evicted(memory: Memory) -> Memory:
@@ -220,4 +239,5 @@ def evicted(memory: Memory) -> Memory:
         theirs, ours = getattr(memory, name), getattr(other, name)
         setattr(memory, name, ours)
         setattr(other, name, theirs)
+    memory.is_pinned = False
     return other

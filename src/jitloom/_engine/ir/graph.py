@@ -32,6 +32,11 @@ class Input:
     is_invariant: bool | None = None
     """In a loop's body: whether every round gets the same array."""
 
+    @property
+    def is_lasting(self) -> bool:
+        """Whether it outlives the run, as a weight does in inference."""
+        return not self.donated and self.is_invariant is None
+
 
 @dataclass(frozen=True)
 class Graph:

@@ -199,7 +199,7 @@ def adopt(storage: Storage, *, may_copy: bool = True) -> bool:
         if value is None and (storage.has_address or not (may_copy or is_small)):
             return False
         if value is not None and storage.has_address:
-            storage.home = value.memory
+            storage.home, value.memory.is_pinned = value.memory, True
         storage.stored, storage.backing = value or borrowed.current_snapshot(type), None
         storage.touched_at = next_serial()
         return True
@@ -271,7 +271,7 @@ def _value_over(array: Array, type: ArrayType) -> Value | None:
     memory = owner.memory if is_pooled else borrowed_memory(flat.view(np.uint8))
     if memory is None:
         return None
-    memory.prepacked = None
+    memory.prepacked, memory.is_pinned = None, False
     return computed(memory, type, order, _host_device())
 
 
@@ -386,7 +386,7 @@ def address(storage: Storage, strides: Sequence[int]) -> int:
             compute([storage.stored])
             storage.home = memory = _exclusive_memory(storage, strides)
             storage.value = computed(memory, storage.stored.type, order, _host_device())
-            start = memory.address
+            start, memory.is_pinned = memory.address, True
         storage.has_address, storage.touched_at = True, next_serial()
         return start
 

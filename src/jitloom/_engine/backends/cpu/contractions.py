@@ -11,6 +11,7 @@ from jitloom._engine.backends.cpu.gemm import BLOCK_M, BLOCK_N, Gemm, Matrices
 from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.cpu.launch import by_stride, strided, tile_n
 from jitloom._engine.backends.cpu.microkernels import MicroKernel, select_microkernel
+from jitloom._engine.backends.cpu.prepack import MIN_REPLACED_BYTES
 from jitloom._engine.backends.cpu.winograd import as_winograd
 from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
 from jitloom._engine.compiler.graph_passes.layout import Layouts
@@ -38,14 +39,28 @@ MIN_NARROW_SIZE = 1 << 16
 
 
 def claim(contraction: Contraction, layouts: Layouts) -> Node | None:
+    if not (contraction.n or contraction.windows or contraction.lhs.is_windowed):
+        # A vector times a matrix arrives with the matrix as its lhs.
+        swapped = replace(contraction.transposed(), is_transposed=False)
+        contraction = swapped if _stays_packed(swapped) else contraction
     taps = tuple(window.tap for window in contraction.windows)
-    if _is_tiny(contraction.m) or _is_tiny(contraction.k + taps):
+    has_few_rows = _is_tiny(contraction.m) and not _stays_packed(contraction)
+    if has_few_rows or _is_tiny(contraction.k + taps):
         return None
     if _is_tiny(contraction.n):
         return polyphase(contraction, _as_depthwise) if contraction.windows else None
     if contraction.windows:
         return polyphase(contraction, partial(_lower, layouts=layouts))
     return None if _is_batch_of_tiny(contraction) else _lower(contraction, layouts)
+
+
+def _stays_packed(contraction: Contraction) -> bool:
+    """Whether the rhs is a weight that is held only packed, so that every M must read that form."""
+    batch, _, n, k = contraction.hints
+    dtype = contraction.rhs.node.dtype
+    is_large = n >= tile_n(contraction.dtype) and n * k * dtype.itemsize >= MIN_REPLACED_BYTES
+    is_one_matrix = contraction.rhs.is_weight and batch == 1 and not contraction.is_transposed
+    return is_one_matrix and is_large and _microkernel(contraction).rhs is dtype
 
 
 def _is_batch_of_tiny(contraction: Contraction) -> bool:
@@ -90,7 +105,7 @@ def _microkernel(contraction: Contraction) -> MicroKernel:
 
 def _is_better_transposed(contraction: Contraction, layouts: Layouts) -> bool:
     lhs, rhs = contraction.lhs, contraction.rhs
-    if lhs.skips_padding:
+    if lhs.skips_padding or _stays_packed(contraction):
         return False
     if lhs.is_windowed:
         # A convolution's weight gradient then has its filters first, as the weight does.
@@ -115,6 +130,8 @@ def _is_better_transposed(contraction: Contraction, layouts: Layouts) -> bool:
 def _with_split_k(contraction: Contraction, layouts: Layouts) -> Node:
     batch, m, n, k = contraction.hints
     blocks = batch * -(-m // BLOCK_M) * -(-n // BLOCK_N)
+    if _stays_packed(contraction) and n >= 2 * BLOCK_N:
+        return _as_gemm(contraction, layouts)  # a split would need another packed form for each M
     max_splits = min(MIN_BLOCKS // blocks, k // MIN_SPLIT_K)
     return split_k(contraction, max_splits, layouts, partial(_as_gemm, layouts=layouts))
 
@@ -131,8 +148,10 @@ def _as_gemm(contraction: Contraction, layouts: Layouts) -> Node:
     n = by_stride(contraction.n, rhs_strides)
     a = Matrices(*(strided(each, lhs_strides) for each in (batch, m, k)))
     b = Matrices(*(strided(each, rhs_strides) for each in (batch, n, k)))
-    axes = batch + m + n
-    gemm = Gemm(_microkernel(contraction), a, b, (lhs_start, rhs_start), lhs.skips_padding)
+    axes, starts = batch + m + n, (lhs_start, rhs_start)
+    gemm = Gemm(
+        _microkernel(contraction), a, b, starts, lhs.skips_padding, not contraction.is_transposed
+    )
     result = Node(gemm, (lhs.node, rhs.node), ArrayType(extents_of(axes), contraction.dtype))
     return reindex(result, contraction.result_axes, axes, in_bounds=True)
 

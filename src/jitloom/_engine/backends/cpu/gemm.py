@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jitloom._engine.backends.cpu.host import thread_count
 from jitloom._engine.backends.cpu.launch import (
     TILE_M,
-    CpuLibraryCall,
     Launch,
     LaunchArgument,
+    Pack,
     Prepackable,
     Strided,
+    Unpack,
     library_source,
     microkernel,
     output_arguments,
@@ -25,7 +31,6 @@ from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.compiler.codegen.writer import Shifted
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import ceildiv, mod
-from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import ADD
 from jitloom._engine.ir.expr import Index, hint, product
 from jitloom._engine.ir.graph import Graph
@@ -46,8 +51,7 @@ def _source(function: str, kernel: MicroKernel) -> KernelSource:
     return library_source(("gemm.h",), function, kernel, **sizes)
 
 
-@dataclass(frozen=True)
-class Matrices:
+class Matrices(NamedTuple):
     """Where an operand's elements lie. `free` is M for the lhs, and N for the rhs."""
 
     batch: Strided
@@ -56,12 +60,11 @@ class Matrices:
 
     @property
     def arguments(self) -> list[Index]:
-        groups = self.batch, self.free, self.k
-        return [word for axes in groups for word in (len(axes), *chain(*axes))]
+        return [word for axes in self for word in (len(axes), *chain(*axes))]
 
 
 @dataclass(frozen=True)
-class PackRhs(CpuLibraryCall):
+class PackRhs(Pack):
     """The rhs, packed into the panels that `Gemm` streams through.
 
     The result has the accumulator's dtype, and each element holds the bits of one step's factors.
@@ -75,9 +78,18 @@ class PackRhs(CpuLibraryCall):
     def steps(self) -> Index:
         return ceildiv(size_of(self.rhs.k), self.kernel.k_group)
 
-    def size(self, dtype: DType) -> Index:
-        rhs, tile = self.rhs, tile_n(dtype)
+    @property
+    def size(self) -> Index:
+        rhs, tile = self.rhs, tile_n(self.kernel.accumulator)
         return size_of(rhs.batch) * self.steps * ceildiv(size_of(rhs.free), tile) * tile
+
+    def inverse(self, size: Index) -> Unpack | None:
+        covered: Index = 1
+        for extent, stride in sorted(chain(*self.rhs), key=lambda axis: hint(axis[1])):
+            if stride != covered:
+                return None
+            covered *= extent
+        return partial(_unpack_rhs, self.kernel) if covered == size else None
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
         rhs = self.rhs
@@ -86,9 +98,20 @@ class PackRhs(CpuLibraryCall):
             _source("pack_rhs", self.kernel),
             [Shifted(reads[0], self.start), result, *rhs.arguments],
             tasks=size_of(rhs.batch) * across * ceildiv(self.steps, BLOCK_K),
-            work=result.size * 4,
-            is_prepack=True,
+            work=self.size * 4,
         )
+
+
+def _unpack_rhs(kernel: MicroKernel, arguments: Sequence[int], packed: Any, plain: Any) -> None:
+    words, dtype = iter(arguments[1:]), np.dtype(f"u{kernel.rhs.itemsize}")
+    groups = [[(next(words), next(words)) for _ in range(next(words))] for _ in Matrices._fields]
+    batch, n, k = (math.prod(extent for extent, _ in axes) for axes in groups)
+    shape, strides = zip(*chain(*groups), strict=True)
+    tile, group = tile_n(kernel.accumulator), kernel.k_group
+    panels = np.ndarray((batch, -(-n // tile), -(-k // group), tile, group), dtype, packed)
+    matrices = panels.swapaxes(2, 3).reshape(batch, panels.shape[1] * tile, -1)[:, :n, :k]
+    steps = [stride * dtype.itemsize for stride in strides]
+    np.ndarray(shape, dtype, plain, strides=steps)[...] = matrices.reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -102,14 +125,14 @@ class Gemm(Prepackable):
     """The offset of each operand's first element."""
     skips_padding: bool = False
     """Whether a -0 in the lhs is padding, which is not multiplied; see `Factor`."""
+    may_be_weight: bool = True
 
     @property
     def repeats(self) -> int:
         return -(-hint(size_of(self.lhs.free)) // BLOCK_M)
 
-    def prepack_call(self, dtype: DType) -> tuple[CpuLibraryCall, Index] | None:
-        pack = PackRhs(self.kernel, self.rhs, self.starts[1])
-        return (pack, pack.size(dtype)) if len(self.starts) == 2 else None
+    def prepack_call(self) -> Pack | None:
+        return PackRhs(self.kernel, self.rhs, self.starts[1]) if len(self.starts) == 2 else None
 
     @property
     def epilogue_space(self) -> tuple[Index, ...]:

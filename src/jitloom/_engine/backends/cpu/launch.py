@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 from weakref import WeakKeyDictionary
 
 from jitloom._engine.backends.compiled import header
@@ -41,8 +41,6 @@ class Launch:
     tasks: Index
     work: Index
     """Roughly, in additions of one element. It decides how many threads are worth waking."""
-    is_prepack: bool = False
-    """Whether it only packs one array, so that its result is valid until that array changes."""
 
 
 _written: WeakKeyDictionary[SimdSchedule, Launch] = WeakKeyDictionary()
@@ -86,8 +84,39 @@ class CpuLibraryCall(LibraryCall, ABC):
         """With an `epilogue`, the result goes to it, and is not stored."""
 
 
+class WeightUse(NamedTuple):
+    is_repeated: bool
+    """Whether packing pays within one run. If not, the result has no room in the arena."""
+    is_alone: bool
+    """Whether the plan needs no other form of the weight."""
+
+
+Unpack: TypeAlias = Callable[[Sequence[int], Any, Any], None]
+"""Takes a `Pack`'s integer arguments and the bytes of its result, and fills in its operand's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pack(CpuLibraryCall, ABC):
+    """Packs one array, so that its result is valid until that array changes."""
+
+    weight: WeightUse | None = None
+    """Given if the array is an input that outlives the run."""
+
+    @property
+    @abstractmethod
+    def size(self) -> Index:
+        """Of the result, which has the dtype of its readers' results."""
+
+    def inverse(self, size: Index) -> Unpack | None:
+        """If the result has all the `size` elements of the array, and so can take its place."""
+        return None
+
+
 class Prepackable(CpuLibraryCall, ABC):
     """A call that packs its second operand as it goes, unless that is prepacked."""
+
+    may_be_weight: bool = True
+    """False if that operand is known to be data, such as an image."""
 
     @property
     @abstractmethod
@@ -95,9 +124,9 @@ class Prepackable(CpuLibraryCall, ABC):
         """About how many times it would pack each element."""
 
     @abstractmethod
-    def prepack_call(self, dtype: DType) -> tuple[CpuLibraryCall, Index] | None:
-        """The call that prepacks it, and the size of the result. Given that as one more operand,
-        this call gives the same bits."""
+    def prepack_call(self) -> Pack | None:
+        """Given its result as one more operand, this call gives the same bits, and does not read
+        the plain one. That operand's address may also be 0, and is then ignored."""
 
 
 def _tile_vectors() -> int:

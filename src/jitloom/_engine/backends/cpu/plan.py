@@ -5,26 +5,30 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import TypeAlias
 
 from jitloom._engine.backends.base import Run
 from jitloom._engine.backends.compiled import LITERAL, CompiledPlan, report_timings
 from jitloom._engine.backends.cpu.host import thread_count
-from jitloom._engine.backends.cpu.launch import Launch
-from jitloom._engine.backends.cpu.prepack import MIN_CACHED_SIZE, Prepack
+from jitloom._engine.backends.cpu.launch import Launch, Pack, Unpack
+from jitloom._engine.backends.cpu.prepack import Prepack
 from jitloom._engine.backends.cpu.runner import CommandBuffer, Linked, Runner
 from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.backends.memory import capacity_for
 from jitloom._engine.compiler.codegen.writer import Argument, Shifted
 from jitloom._engine.compiler.loop_passes.rounds import cursor_slots
-from jitloom._engine.compiler.nest import LoopProgram
+from jitloom._engine.compiler.nest import Kernel, LoopProgram
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import floordiv
-from jitloom._engine.ir.expr import Expr, Index, hint
+from jitloom._engine.ir.expr import Expr, Index
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.sizes import compile_sizes
 
 CHUNK_WORK = 1 << 16
 """The least work that is worth handing to another thread."""
+
+PrepackTemplate: TypeAlias = tuple[int, str, int, Unpack | None, list[Index]]
+"""As a `Prepack`, with its kernel's name for the key, and its numbers followed by the kernel's."""
 
 
 @dataclass
@@ -36,15 +40,14 @@ class CommandTemplate:
     frame: str
     arena_bytes: Index
     outputs: list[tuple[int, Index]]
-    prepacks: list[tuple[int, str, list[Index]]]
-    """For each: its input, its kernel, and a `Prepack`'s numbers followed by the kernel's."""
+    prepacks: list[PrepackTemplate]
     checks: list[tuple[int, str]]
     cancellable: int
 
     @cached_property
     def _evaluate(self) -> Callable[[Sequence[int]], list[int]]:
         outputs = [nbytes for _, nbytes in self.outputs]
-        prepacks = [each for _, _, numbers in self.prepacks for each in numbers]
+        prepacks = [each for *_, numbers in self.prepacks for each in numbers]
         return compile_sizes([*self.words, self.arena_bytes, *outputs, *prepacks])
 
     def at(self, sizes: Sequence[int]) -> CommandBuffer:
@@ -53,9 +56,10 @@ class CommandTemplate:
         arena_bytes = next(rest)
         outputs = [(position, capacity_for(next(rest))) for position, _ in self.outputs]
         prepacks = []
-        for number, name, symbolic in self.prepacks:
-            numbers = [next(rest) for _ in symbolic]
-            prepacks.append(Prepack(number, f"{name}{numbers[3:]}", *numbers[:3]))
+        for number, name, position, inverse, symbolic in self.prepacks:
+            nbytes, tasks, offset, *given = [next(rest) for _ in symbolic]
+            key, unpack = f"{name}{given}", partial(inverse, given) if inverse else None
+            prepacks.append(Prepack(number, key, position, unpack, nbytes, tasks, offset))
         return CommandBuffer(
             words,
             self.kernels,
@@ -73,13 +77,8 @@ class CpuPlan(CompiledPlan):
         super().__init__(graph, program)
         self.runner = runner
         self.launches = launches
-        self._cacheable: dict[Buffer, tuple[int, Launch]] = {}
-        for kernel, launch in zip(program.kernels, launches, strict=True):
-            if launch.is_prepack and hint(kernel.writes[0].size) >= MIN_CACHED_SIZE:
-                region, number, _ = program.memory.places[kernel.reads[0]]
-                if region == "input" and not graph.inputs[number].donated:
-                    self._cacheable[kernel.writes[0]] = number, launch
-        self._slots = {b: self.frame.size // 8 + 2 * n for n, b in enumerate(self._cacheable)}
+        packed = [k.writes[0] for k in program.kernels if (pack := _pack_of(k)) and pack.weight]
+        self._slots = {buffer: self.frame.size // 8 + 2 * n for n, buffer in enumerate(packed)}
         self.first_slots["cursor"] += 2 * len(self._slots)
 
     def texts(self) -> list[str]:
@@ -100,41 +99,51 @@ class CpuPlan(CompiledPlan):
 
     @cached_property
     def template(self) -> CommandTemplate:
-        words, kernels = self._encoded()
+        words, kernels, prepacks = self._encoded()
         overwrites = map(self.program.overwrites_input, self.program.kernels)
         return CommandTemplate(
             words,
             kernels,
-            f"{self.frame.format}{2 * len(self._cacheable)}q{8 * cursor_slots(self.program)}x",
+            f"{self.frame.format}{2 * len(self._slots)}q{8 * cursor_slots(self.program)}x",
             self.program.memory.arena_bytes,
             [(self.overwritten(each), each.nbytes) for each in self.program.outputs],
-            self._prepacks(),
+            prepacks,
             [(check.origin, check.what) for check in self.checks],
             next((n for n, does in enumerate(overwrites) if does), len(self.launches)),
         )
 
-    def _encoded(self) -> tuple[list[Index], list[tuple[int, KernelSource]]]:
+    def _encoded(self) -> tuple[list[Index], list[tuple[int, KernelSource]], list[PrepackTemplate]]:
         words: list[Index] = [thread_count(), len(self.launches)]
-        kernels = []
+        kernels, prepacks = [], []
         for kernel, launch in zip(self.program.kernels, self.launches, strict=True):
             kernels.append((len(words), launch.source))
+            if (slot := self._slots.get(kernel.writes[0])) is not None:
+                prepacks.append(self._prepack(kernel, launch, len(words)))
             words += 0, floordiv(launch.work, CHUNK_WORK), len(launch.arguments)
-            slot = self._slots.get(kernel.writes[0])
             words += (LITERAL, launch.tasks) if slot is None else (slot + 1, 0)
             for each in launch.arguments:
                 if isinstance(each, KernelSource):
                     kernels.append((len(words) + 1, each))
                 words += self.locate(0 if isinstance(each, KernelSource) else each)
-        return words, kernels
+        return words, kernels, prepacks
 
-    def _prepacks(self) -> list[tuple[int, str, list[Index]]]:
-        prepacks = []
-        for buffer, (number, launch) in self._cacheable.items():
-            given = [x.elements if isinstance(x, Shifted) else x for x in launch.arguments]
-            numbers = [buffer.nbytes, launch.tasks, self.program.memory.places[buffer].offset]
-            numbers += [each for each in given if isinstance(each, int | Expr)]
-            prepacks.append((number, launch.source.name, numbers))
-        return prepacks
+    def _prepack(self, kernel: Kernel, launch: Launch, position: int) -> PrepackTemplate:
+        pack, places = _pack_of(kernel), self.program.memory.places
+        (source,), (result,) = kernel.reads, kernel.writes
+        assert pack
+        assert pack.weight
+        assert places[source].region == "input"
+        offset = places[result].offset if pack.weight.is_repeated else -1
+        given = [x.elements if isinstance(x, Shifted) else x for x in launch.arguments]
+        numbers = [pack.size * result.dtype.itemsize, launch.tasks, offset]
+        numbers += [each for each in given if isinstance(each, int | Expr)]
+        inverse = pack.inverse(source.size) if pack.weight.is_alone else None
+        return places[source].number, launch.source.name, position, inverse, numbers
+
+
+def _pack_of(kernel: Kernel) -> Pack | None:
+    call = kernel.extern and kernel.extern.primitive
+    return call if isinstance(call, Pack) else None
 
 
 def _sources(launch: Launch) -> list[KernelSource]:

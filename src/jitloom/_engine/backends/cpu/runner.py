@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jitloom._engine.backends.base import CheckFailure, Commit, Run
 from jitloom._engine.backends.compiled import header
-from jitloom._engine.backends.cpu.prepack import Prepack, cache_copies
+from jitloom._engine.backends.cpu.prepack import Prepack
 from jitloom._engine.backends.cpu.toolchain import CBuilder
 from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.backends.memory import Arena, Memory, Pool
@@ -123,18 +123,19 @@ class _BoundBuffer:
         while (arena := self.arena.memory) is None or self.arena_bytes > arena.block.capacity:
             del arena
             self.arena.address(self.arena_bytes)
-        frame = [arena.address]
-        for each in inputs:
+        frame, given = [arena.address], inputs
+        if self.prepacks:
+            given, slots, held = self._prepacked(inputs, arena.address)
+        for each in given:
             frame.append(each.address if isinstance(each, Memory) else each)
         results = []
         for position, capacity in self.outputs:
             memory = self.pool.take(capacity) if position < 0 else inputs[position]
             results.append(memory)
             frame.append(memory.address)
-        fresh: list[Memory | None] = []
         if self.prepacks:
-            for each in self.prepacks:
-                frame += each.look_up(inputs[each.input], frame[0], fresh)
+            frame += slots
+            given += held
         if self.overwritten:
             for position in self.overwritten:
                 inputs[position].prepacked = None
@@ -144,28 +145,59 @@ class _BoundBuffer:
         try:
             self.enter(*arguments)
             if (outcome := progress.outcome) == UNFINISHED:
-                rest = self._continued(arguments, progress, inputs, results, fresh)
+                rest = self._continued(arguments, progress, inputs, given, results)
                 outcome = rest.finish(partial(commit, results))
             if outcome == FINISHED:
                 commit(results)
         except BaseException:
-            rest = rest or self._continued(arguments, progress, inputs, results, fresh)
+            rest = rest or self._continued(arguments, progress, inputs, given, results)
             if rest.leave(results):
                 commit(results)
             raise
         COUNTERS.launches += self.commands
         if outcome != FINISHED:
             raise self._failure(progress)
-        if fresh and any(fresh):
-            cache_copies(self.prepacks, inputs, fresh)
         if times is not None:
             self.report(list(times))
 
+    def _prepacked(
+        self, inputs: list[Any], arena: int
+    ) -> tuple[list[Any], list[int], list[Memory]]:
+        """The inputs, with 0 for those that are not read; the prepacks' slots; and their memory."""
+        given, slots, held = inputs.copy(), list[int](), []
+        for each in self.prepacks:
+            source = inputs[each.input]
+            packed = source.prepacked and source.prepacked.get(each.key)
+            if type(packed) is not Memory:
+                packed = each.use(source, partial(self._pack, each, source))
+            if packed is not None:
+                slots += packed.address, 0
+                held.append(packed)
+                if each.unpack:
+                    given[each.input] = 0
+            elif each.arena_offset < 0:
+                slots += 0, 0
+            else:
+                slots += arena + each.arena_offset, each.tasks
+        return given, slots, held
+
+    def _pack(self, prepack: Prepack, source: Memory, packed: Memory) -> None:
+        """Ahead of the run, so that only one weight at a time is held twice."""
+        words, position = self.buffer.words, prepack.position
+        tasks_slot, end = words[position + 3], position + 5 + 2 * words[position + 2]
+        command = struct.pack("2q", words[0], 1) + self.words[8 * position : 8 * end]
+        frame = (ctypes.c_int64 * (tasks_slot + 1))()
+        frame[1 + prepack.input] = source.address
+        frame[tasks_slot - 1], frame[tasks_slot] = packed.address, prepack.tasks
+        progress = Progress(is_resumed=True, stop=1)  # with no time limit
+        self.enter(command, frame, byref(progress), None)
+        if progress.outcome != FINISHED:
+            raise self._failure(progress)
+
     def _continued(
-        self, arguments: tuple[Any, ...], progress: Progress, inputs: list[Any], *written: object
+        self, arguments: tuple[Any, ...], progress: Progress, *touched: object
     ) -> BackgroundRun:
-        copies = [inputs[each.input].prepacked for each in self.prepacks]
-        needs = inputs, written, copies, self.arena.memory, self.linked
+        needs = touched, self.arena.memory, self.linked
         resume = partial(self.enter, *arguments)
         return BackgroundRun(resume, progress, self.buffer, needs)
 

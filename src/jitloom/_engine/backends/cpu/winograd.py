@@ -12,6 +12,7 @@ from jitloom._engine.backends.cpu.launch import (
     CpuLibraryCall,
     Launch,
     LaunchArgument,
+    Pack,
     Prepackable,
     by_stride,
     library_source,
@@ -27,7 +28,7 @@ from jitloom._engine.compiler.graph_passes.contraction import Contraction, Facto
 from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import bounds_mask, ceildiv, maximum, minimum
-from jitloom._engine.ir.dtypes import FLOAT32, DType
+from jitloom._engine.ir.dtypes import FLOAT32
 from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, extents_of, hint, product, volume
 from jitloom._engine.ir.node import ArrayType, Node
 from jitloom._engine.ir.reindex import reduce_last, reindex
@@ -102,7 +103,7 @@ class Operand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TransformFilters(CpuLibraryCall):
+class TransformFilters(Pack):
     patch: int
     channels: Index
     filters: Index
@@ -123,7 +124,6 @@ class TransformFilters(CpuLibraryCall):
             [result, self.channels, self.filters, *self.weights.arguments(reads[0])],
             tasks=self.tasks,
             work=self.size * 8,
-            is_prepack=True,
         )
 
 
@@ -141,11 +141,8 @@ class Winograd(Prepackable):
     def repeats(self) -> int:
         return -(-hint(self.shape.patches(self.patch)) // self._block())
 
-    def prepack_call(self, dtype: DType) -> tuple[CpuLibraryCall, Index] | None:
-        transformed = TransformFilters(
-            self.patch, self.shape.channels, self.shape.filters, self.weights
-        )
-        return transformed, transformed.size
+    def prepack_call(self) -> Pack | None:
+        return TransformFilters(self.patch, self.shape.channels, self.shape.filters, self.weights)
 
     @property
     def epilogue_space(self) -> tuple[Index, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,7 +17,7 @@ from jitloom._engine.ir.algebra import (
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import CAST, MUL, Elementwise
 from jitloom._engine.ir.expr import Axis, Index, Mask, affine, axes_of, hint, step_hint, volume
-from jitloom._engine.ir.node import Node, stored
+from jitloom._engine.ir.node import Node, Primitive, stored
 from jitloom._engine.ir.reindex import IndexMap, Reindex, index_map, reindex
 
 MIN_RUN = 16
@@ -34,6 +34,8 @@ class Factor:
     skips_padding: bool = False
     """Whether there is no product at all outside the mask, so that an infinite partner makes no
     NaN there. A padded copy then has -0 in those places, and in no others."""
+    is_weight: bool = False
+    """Whether `node` is an input that outlives the run, and that nothing else reads."""
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
@@ -49,7 +51,8 @@ class Factor:
         return replace(self, index=index, mask=mask_of(substitute(c, values) for c in self.mask))
 
     def cast(self, dtype: DType) -> Factor:
-        return replace(self, node=self.node.cast(dtype))
+        is_weight = self.is_weight and self.node.dtype is dtype
+        return replace(self, node=self.node.cast(dtype), is_weight=is_weight)
 
     def stored_with_last(self, axes: Iterable[Axis], order: Sequence[int]) -> Factor:
         """The same values, stored in `order` but with those that `axes` index moved to its end."""
@@ -98,6 +101,8 @@ class Contraction:
     """A 16-bit type that every reader casts the result to, so that it may be rounded at once."""
     biased_to: DType | None = None
     """The same, if a bias is added first."""
+    is_transposed: bool = False
+    """Whether the factors have been exchanged, so that the rhs is the image or the like."""
 
     @property
     def dtype(self) -> DType:
@@ -115,7 +120,8 @@ class Contraction:
 
     def transposed(self) -> Contraction:
         """With the factors exchanged; for one that has no windows."""
-        return replace(self, lhs=self.rhs, rhs=self.lhs, m=self.n, n=self.m)
+        swapped = replace(self, lhs=self.rhs, rhs=self.lhs, m=self.n, n=self.m)
+        return replace(swapped, is_transposed=not self.is_transposed)
 
 
 def is_widening(source: DType, target: DType) -> bool:
@@ -162,11 +168,16 @@ def find_factors(node: Node) -> tuple[Factor, Factor] | None:
     return lhs, rhs
 
 
-def match_contraction(node: Node, map: IndexMap) -> tuple[Contraction, IndexMap] | None:
-    """The sum of `node` along `map` as a contraction, and the map from its result to the sum's."""
+def match_contraction(
+    node: Node, map: IndexMap, weights: Container[Primitive] = ()
+) -> tuple[Contraction, IndexMap] | None:
+    """The sum of `node` along `map` as a contraction, and the map from its result to the sum's.
+
+    A vector times a matrix is one only if that matrix is among the inputs `weights`.
+    """
     if node.primitive is not MUL or not node.dtype.is_float:
         return None
-    for lhs, rhs in _factor_choices(node, axes_of(*map.index)):
+    for lhs, rhs in _factor_choices(node, axes_of(*map.index), weights):
         axes, values = split_axes(map.axes, [*lhs.index, *rhs.index, *map.index])
         lhs, rhs = lhs.substituted(values), rhs.substituted(values)
         index = [substitute(i, values) for i in map.index]
@@ -178,15 +189,22 @@ def match_contraction(node: Node, map: IndexMap) -> tuple[Contraction, IndexMap]
     return None
 
 
-def _factor_choices(node: Node, kept: frozenset[Axis]) -> Iterator[tuple[Factor, Factor]]:
+def _factor_choices(
+    node: Node, kept: frozenset[Axis], weights: Container[Primitive]
+) -> Iterator[tuple[Factor, Factor]]:
     """Deepest views first. A shallower one restores the axes of a factor that is a broadcast,
     such as the gradient of a sum, or leaves an awkward reshape to be copied."""
     live = {axis for axis in indices(*node.extents) if axis.extent != 1}
     size = hint(node.type.size)
-    lhs_views, rhs_views = (
-        [view for view in _views(arg) if 2 * hint(view.node.type.size) <= size][::-1]
-        for arg in node.args
-    )
+
+    def reused(arg: Node) -> Iterator[Factor]:
+        for view in _views(arg):
+            if view.node.primitive in weights:
+                yield replace(view, is_weight=True)
+            elif 2 * hint(view.node.type.size) <= size:
+                yield view
+
+    lhs_views, rhs_views = ([*reused(arg)][::-1] for arg in node.args)
     for lhs, rhs in ((lhs, rhs) for lhs in lhs_views for rhs in rhs_views):
         if all((a in lhs.axes) + (a in rhs.axes) + (a in kept) >= 2 for a in live):
             yield lhs, rhs

@@ -36,6 +36,12 @@ def select_library_calls(graph: Graph, target: Target) -> Graph:
     """Nodes are visited in order, so a device sees the layouts that its operands will have."""
     layouts = Layouts(graph.inputs)
     readers = graph.readers()
+    packs_weights = "prepack" in target.graph_passes
+    weights = {
+        each.node.primitive
+        for each in graph.inputs
+        if packs_weights and each.is_lasting and len(readers.get(each.node, ())) == 1
+    }
 
     def rule(node: Node, old: Node) -> Node:
         primitive = node.primitive
@@ -47,7 +53,7 @@ def select_library_calls(graph: Graph, target: Target) -> Graph:
             return Node(primitive, (stored(node.args[0], row_major(node.type)),), node.type)
         if not isinstance(primitive, ReindexReduce):
             return node
-        if plain_sum(node) and (found := match_contraction(node.args[0], primitive.map)):
+        if plain_sum(node) and (found := match_contraction(node.args[0], primitive.map, weights)):
             contraction, output_map = found
             if product(output_map.space) == node.type.size:
                 contraction = replace(contraction, rounded_to=_common_rounding(readers[old]))
