@@ -148,9 +148,15 @@ def _as_gemm(contraction: Contraction, layouts: Layouts) -> Node:
     n = by_stride(contraction.n, rhs_strides)
     a = Matrices(*(strided(each, lhs_strides) for each in (batch, m, k)))
     b = Matrices(*(strided(each, rhs_strides) for each in (batch, n, k)))
-    axes, starts = batch + m + n, (lhs_start, rhs_start)
+    axes = batch + m + n
     gemm = Gemm(
-        _microkernel(contraction), a, b, starts, lhs.skips_padding, not contraction.is_transposed
+        _microkernel(contraction),
+        a,
+        b,
+        (lhs_start, rhs_start),
+        lhs.skips_padding,
+        may_be_weight=not contraction.is_transposed,
+        streams_rhs=_stays_packed(contraction),
     )
     result = Node(gemm, (lhs.node, rhs.node), ArrayType(extents_of(axes), contraction.dtype))
     return reindex(result, contraction.result_axes, axes, in_bounds=True)

@@ -71,19 +71,37 @@ static int list_k_offsets(const factor_t *const *arrays, axes_t each, index_t fi
     return consecutive;
 }
 
-/* Arguments: the micro-kernel, result, epilogue, whether the lhs skips its padding, a block's M and N, whether to pack the lhs, the
- * prepacked rhs or 0, how many products are summed, the lhs of each, the rhs of each, the batch, M and
- * K axes of an lhs, the batch, N and K axes of an rhs, and then the epilogue's own. A task is one block. */
+typedef struct {
+    output_t output;
+    index_t products;
+    const real *packed;
+    const factor_t *const *all_lhs, *const *all_rhs;
+    axes_t batch, rows, lhs_k, rhs_batch, columns, rhs_k;
+} gemm_t;
+
+/* Arguments: result, epilogue, the prepacked rhs or 0, how many products are summed, the lhs of each, the rhs
+ * of each, the batch, M and K axes of an lhs, the batch, N and K axes of an rhs, and then the epilogue's own. */
+INLINE gemm_t read_gemm(const index_t *args) {
+    gemm_t call = {{(real *)args[0], (epilogue_t *)args[1]}, args[3], (const real *)args[2], (const factor_t *const *)args + 4};
+    call.all_rhs = call.all_lhs + call.products;
+    args += 4 + 2 * call.products;
+    call.batch = read_axes(&args), call.rows = read_axes(&args), call.lhs_k = read_axes(&args);
+    call.rhs_batch = read_axes(&args), call.columns = read_axes(&args), call.rhs_k = read_axes(&args);
+    call.output.args = args, call.output.rows = call.rows.size, call.output.columns = call.columns.size;
+    return call;
+}
+
+/* Arguments: the micro-kernel, `skinny_gemm` or 0, whether the lhs skips its padding, a block's M and N,
+ * whether to pack the lhs, and those of `read_gemm`. A task is one block. */
 INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch) {
-    microkernel_t *const microkernel = (microkernel_t *)*args++;
-    output_t output = {(real *)args[0], (epilogue_t *)args[1]};
-    const index_t skips_padding = args[2], block_m = args[3], block_n = args[4], packs_lhs = args[5], products = args[7];
-    const real *packed = (const real *)args[6];
-    const factor_t *const *all_lhs = (const factor_t *const *)args + 8, *const *all_rhs = all_lhs + products;
-    args += 8 + 2 * products;
-    const axes_t batch = read_axes(&args), rows = read_axes(&args), lhs_k = read_axes(&args);
-    const axes_t rhs_batch = read_axes(&args), columns = read_axes(&args), rhs_k = read_axes(&args);
-    output.args = args, output.rows = rows.size, output.columns = columns.size;
+    microkernel_t *const microkernel = (microkernel_t *)args[0];
+    void (*const skinny)(const index_t *, index_t, index_t, void *) = (void *)args[1];
+    const index_t skips_padding = args[2], block_m = args[3], block_n = args[4], packs_lhs = args[5];
+    const gemm_t call = read_gemm(args + 6);
+    if (skinny && call.rows.size <= SKINNY_M) return skinny(args + 6, begin, end, scratch);
+    const axes_t batch = call.batch, rows = call.rows, lhs_k = call.lhs_k, columns = call.columns;
+    const index_t products = call.products;
+    const real *packed = call.packed;
 
     const index_t across = ceil_div(columns.size, block_n), down = ceil_div(rows.size, block_m);
     const index_t padded = ceil_div(columns.size, TILE_N) * TILE_N;
@@ -105,7 +123,7 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
         const index_t n0 = (by_rows ? task : task / down) % across * block_n;
         const index_t height = index_minimum(block_m, rows.size - m0);
         const index_t width = index_minimum(block_n, columns.size - n0);
-        const factor_t *from = all_lhs[0] + offset_at(batch, b);
+        const factor_t *from = call.all_lhs[0] + offset_at(batch, b);
         list_offsets(rows, m0, height, row_at);
         for (index_t m = height; m % TILE_M; m++) row_at[m] = row_at[m - 1];
         index_t redone = -1; /* the first row that is summed again, without its padding */
@@ -121,10 +139,10 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
                 next = !is_last ? panels + steps * TILE_N : first + (by_rows || m0 + height == rows.size) * width * k_size;
                 if (is_last && by_rows && n0 + width == columns.size) next = first - n0 * k_size;
             } else if (k0 || !is_last || !m0 || task == begin) { /* else the task before left them there */
-                const int k_is_dense = list_k_offsets(all_rhs, rhs_k, k0 * K_GROUP, depth, k_at);
-                pack_block(all_rhs[0] + offset_at(rhs_batch, b), columns, n0, width, k_at, depth, k_is_dense, own_panels, panel_stride);
+                const int k_is_dense = list_k_offsets(call.all_rhs, call.rhs_k, k0 * K_GROUP, depth, k_at);
+                pack_block(call.all_rhs[0] + offset_at(call.rhs_batch, b), columns, n0, width, k_at, depth, k_is_dense, own_panels, panel_stride);
             }
-            list_k_offsets(all_lhs, lhs_k, k0 * K_GROUP, depth, k_at);
+            list_k_offsets(call.all_lhs, lhs_k, k0 * K_GROUP, depth, k_at);
             if (packs_lhs) pack_lhs(from, row_at, height, k_at, depth, packed_lhs);
             strip_t strip = {from, in_strip, runs, runs + 1, ceil_div(width, TILE_N), panel_stride, pitch, k0 == 0};
             strip.ends_in_half = strip.panels * TILE_N - width >= TILE_N / 2;
@@ -150,7 +168,7 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
                     redone = m, k0 = -k_step;
                     break;
                 }
-                if (is_last) store_block(&output, acc, pitch, b, m0 + m, count, n0, width);
+                if (is_last) store_block(&call.output, acc, pitch, b, m0 + m, count, n0, width);
             }
         }
     }

@@ -30,7 +30,7 @@ from jitloom._engine.backends.cpu.microkernels import MicroKernel
 from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.compiler.codegen.writer import Shifted
 from jitloom._engine.compiler.terms import Buffer
-from jitloom._engine.ir.algebra import ceildiv, mod
+from jitloom._engine.ir.algebra import ceildiv, floordiv, maximum, minimum, mod
 from jitloom._engine.ir.elementwise import ADD
 from jitloom._engine.ir.expr import Index, hint, product
 from jitloom._engine.ir.graph import Graph
@@ -43,12 +43,14 @@ BLOCK_K = 256
 """In steps of the micro-kernel."""
 PACK_N = 64
 PACKED_M = 8
+SKINNY_M = 48
 MAX_MERGED = 64
 
 
 def _source(function: str, kernel: MicroKernel) -> KernelSource:
     sizes = {"BLOCK_M": BLOCK_M, "BLOCK_K": BLOCK_K, "PACK_N": PACK_N, "PACKED_M": PACKED_M}
-    return library_source(("gemm.h",), function, kernel, **sizes)
+    files = ("gemm.h", "skinny_gemm.h") if function == "skinny_gemm" else ("gemm.h",)
+    return library_source(files, function, kernel, SKINNY_M=SKINNY_M, **sizes)
 
 
 class Matrices(NamedTuple):
@@ -126,6 +128,8 @@ class Gemm(Prepackable):
     skips_padding: bool = False
     """Whether a -0 in the lhs is padding, which is not multiplied; see `Factor`."""
     may_be_weight: bool = True
+    streams_rhs: bool = False
+    """Whether the rhs is one large weight, which few rows would wait for."""
 
     @property
     def repeats(self) -> int:
@@ -144,27 +148,45 @@ class Gemm(Prepackable):
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
         batch, m, n = self.epilogue_space
-        lhs, rhs, group = self.lhs, self.rhs, self.kernel.k_group
-        block_m, block_n = self._block(tile_n(result.dtype))
+        group, tile = self.kernel.k_group, tile_n(result.dtype)
         factors = [Shifted(*pair) for pair in zip(reads, self.starts, strict=False)]
-        variant = (PACKED_M * group, TILE_M) if self._packs_lhs else (group,)
-        arguments: list[LaunchArgument] = [
-            microkernel(self.kernel, *variant),
+        operands: list[LaunchArgument] = [
             *output_arguments(result, epilogue),
-            *(int(self.skips_padding), block_m, block_n, int(self._packs_lhs)),
             reads[-1] if len(reads) % 2 else 0,
             len(factors) // 2,
             *(factors[::2] + factors[1::2]),
-            *lhs.arguments,
-            *rhs.arguments,
+            *self.lhs.arguments,
+            *self.rhs.arguments,
             *(epilogue.arguments if epilogue else ()),
         ]
+        # Reading the rhs takes as long as some rows do.
+        work = batch * (m + TILE_M * self.streams_rhs) * n * (self._steps + 8)
+        block_m, block_n = self._block(tile)
+        rows: Index = block_m
+        columns: Index = block_n
+        skinny: LaunchArgument = 0
+        if self._may_be_skinny:
+            skinny = _source("skinny_gemm", self.kernel)
+            if isinstance(m, int):
+                return Launch(skinny, operands, ceildiv(n, tile), work)
+            # Few rows make one block down, and one for each panel across.
+            rows = max(block_m, SKINNY_M)
+            columns = minimum(block_n, maximum(tile, floordiv(m - 1, SKINNY_M) * block_n))
+        variant = (PACKED_M * group, TILE_M) if self._packs_lhs else (group,)
+        settings = int(self.skips_padding), rows, columns, int(self._packs_lhs)
         return Launch(
             _source("gemm", self.kernel),
-            arguments,
-            tasks=batch * ceildiv(m, block_m) * ceildiv(n, block_n),
-            work=batch * m * n * (self._steps + 8),
+            [microkernel(self.kernel, *variant), skinny, *settings, *operands],
+            tasks=batch * ceildiv(m, rows) * ceildiv(n, columns),
+            work=work,
         )
+
+    @property
+    def _may_be_skinny(self) -> bool:
+        m = size_of(self.lhs.free)
+        is_dense = len(self.lhs.k) == 1 and not (self._packs_lhs or self.skips_padding)
+        is_single = self.streams_rhs and len(self.starts) == 2 and not self.lhs.batch
+        return is_single and is_dense and not (isinstance(m, int) and m > SKINNY_M)
 
     @property
     def _steps(self) -> Index:
