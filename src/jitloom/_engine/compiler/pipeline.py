@@ -8,7 +8,13 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from jitloom._engine.compiler.graph_passes import rewrites, selection, simplify, sparse_updates
+from jitloom._engine.compiler.graph_passes import (
+    quantized_selection,
+    rewrites,
+    selection,
+    simplify,
+    sparse_updates,
+)
 from jitloom._engine.compiler.loop_passes import (
     fusion,
     loop_order,
@@ -53,6 +59,7 @@ PASSES = [
     Pass("merge_sums", simplify.merge_sums),
     Pass("sparse_updates", sparse_updates.sparse_updates),
     Pass("accumulate_in_place", simplify.accumulate_in_place),
+    Pass("select_quantized", quantized_selection.select_quantized),
     Pass("select_library_calls", selection.select_library_calls, selection.without_library_calls),
     _device_pass("merge_gemms"),
     _device_pass("prepack"),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jitloom._engine.compiler.graph_passes.contraction import Contraction
 from jitloom._engine.compiler.graph_passes.layout import Layouts
+from jitloom._engine.compiler.graph_passes.quantized import QuantizedProduct
 from jitloom._engine.ir.expr import Index, hint
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.node import Node
@@ -44,6 +45,10 @@ class Target:
     """It must not depend on the number of threads, or the result would."""
     claim_row_op: Callable[[Node, Layouts], Node | None] = field(default=_unclaimed, repr=False)
     """As `claim`, for an op along rows. One that is left gets its operand in row-major order."""
+    claim_quantized: Callable[[QuantizedProduct, Layouts], Node | None] | None = field(
+        default=None, repr=False
+    )
+    """As `claim`, for a device that multiplies bytes without a decoded copy."""
     graph_passes: Mapping[str, Callable[[Graph], Graph]] = field(default_factory=dict, repr=False)
     """The device's own passes over its library calls, by their names in `PASSES`."""
 

@@ -45,6 +45,19 @@ typedef f64_t native_f64 __attribute__((vector_size(LANES * 4)));
  * vary between compilers and their versions. */
 #define VDPBF16PS(a, b, c) ({ native_f32 sum = c; __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); sum; })
 
+/* c + the dot products of the four bytes in the lanes of a and b, which never saturate. Those of a are
+ * signed, and those of b only in DOT_OF_BYTES. */
+typedef i16_t native_i16 __attribute__((vector_size(LANES * 4)));
+typedef u16_t native_u16 __attribute__((vector_size(LANES * 4)));
+typedef i32_t native_i32 __attribute__((vector_size(LANES * 4)));
+#define EVEN_BYTES(x) ((native_i16)((native_u16)(x) << 8) >> 8)
+#define ODD_BYTES(x) ((native_i16)(x) >> 8)
+#define VPDPBUSD(a, b, c) ({ native_i32 sum = c; __asm__("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b)); sum; })
+#define VPMADDWD(a, b) ({ native_i32 pairs; __asm__("vpmaddwd %1, %2, %0" : "=v"(pairs) : "v"(a), "v"(b)); pairs; })
+#define DOT_BY_VPMADDWD(a, b, c) ((c) + VPMADDWD(EVEN_BYTES(a), (native_u16)(b) & 255) + VPMADDWD(ODD_BYTES(a), (native_u16)(b) >> 8))
+#define SUM_OF_HALVES(x) ({ const native_i32 both = (native_i32)(x); (both << 16 >> 16) + (both >> 16); })
+#define DOT_OF_BYTES(a, b, c) ((c) + SUM_OF_HALVES(EVEN_BYTES(a) * EVEN_BYTES(b)) + SUM_OF_HALVES(ODD_BYTES(a) * ODD_BYTES(b)))
+
 /* x86 gives `a` where it wins, and else `b`, in one instruction. */
 #if LANES == 16 && defined(__AVX512F__) && defined(__clang__)
 #define X86_EXTREME(name, a, b) __builtin_ia32_##name##ps512(a, b, 4)

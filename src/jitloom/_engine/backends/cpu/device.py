@@ -17,6 +17,7 @@ from jitloom._engine.backends.cpu.matrices import matrix_kernel
 from jitloom._engine.backends.cpu.plan import CpuPlan
 from jitloom._engine.backends.cpu.plan_cache import stored_or_planned
 from jitloom._engine.backends.cpu.prepack import clear_prepack_cache, prepack
+from jitloom._engine.backends.cpu.quantized_gemm import claim_quantized
 from jitloom._engine.backends.cpu.rounds import FORK, marker_launch, with_forks
 from jitloom._engine.backends.cpu.row_ops import claim_scan, partial_sort, sort_launch
 from jitloom._engine.backends.cpu.runner import Runner
@@ -48,6 +49,7 @@ class CpuDevice(HostDevice):
             lanes=instruction_set().lanes,
             recompute_limit=16,
             claim=thin_contractions.claim,
+            claim_quantized=claim_quantized,
             claim_row_op=_claim_row_op,
             reduction_splits=_reduction_splits,
             graph_passes={

@@ -30,9 +30,9 @@ AVX512 = InstructionSet(
     16,
     32,
     ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c"),
-    extensions=("AVX512BF16",),
+    extensions=("AVX2", "AVX512BF16", "AVX512VNNI"),
 )
-AVX2 = InstructionSet("avx2", 8, 16, ("-mavx2", "-mfma", "-mf16c"))
+AVX2 = InstructionSet("avx2", 8, 16, ("-mavx2", "-mfma", "-mf16c"), extensions=("AVX2",))
 NEON = InstructionSet("neon", 4, 32, ())
 BASELINE = InstructionSet("baseline", 4, 16, ())
 

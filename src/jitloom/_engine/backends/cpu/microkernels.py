@@ -1,11 +1,14 @@
-"""The table of GEMM micro-kernels. All share microkernel.h, and differ in one instruction."""
+"""The table of GEMM micro-kernels. Rows differ in one instruction.
+
+Those for floats share microkernel.h, and those for bytes quantized_gemm.h.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from jitloom._engine.backends.cpu.host import instruction_set
-from jitloom._engine.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
+from jitloom._engine.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ MICROKERNELS = (
     MicroKernel(BFLOAT16, BFLOAT16, FLOAT32, "AVX512BF16", "VDPBF16PS"),
     MicroKernel(FLOAT32, FLOAT32, FLOAT32, None, "FMA_f32"),
     MicroKernel(FLOAT64, FLOAT64, FLOAT64, None, "FMA_f64"),
+    # The rhs may be either kind of byte: a row for NEON's `sdot` would have INT8 twice.
+    MicroKernel(INT8, UINT8, INT32, "AVX512VNNI", "VPDPBUSD"),
+    MicroKernel(INT8, UINT8, INT32, "AVX2", "DOT_BY_VPMADDWD"),
+    MicroKernel(INT8, INT8, INT32, None, "DOT_OF_BYTES"),
 )
 """Of rows with the same types, the fastest comes first."""
 
@@ -41,3 +48,9 @@ def select_microkernel(lhs: DType, rhs: DType, accumulator: DType) -> MicroKerne
         for kernel in MICROKERNELS
         if (kernel.lhs, kernel.rhs, kernel.accumulator) == types and kernel.extension in available
     )
+
+
+def select_byte_microkernel() -> MicroKernel:
+    """The host's best for signed bytes times bytes of whichever kind it prefers."""
+    available = None, *instruction_set().extensions
+    return next(each for each in MICROKERNELS if each.lhs is INT8 and each.extension in available)
