@@ -87,6 +87,7 @@ _NOT_PUBLIC = {
     "Shuffler": "jitloom._jittor.dataset.sampler.Shuffler",
     "StaticFunction": "jitloom._capture.function.StaticFunction",
     "_IncompatibleKeys": "jitloom.torch.nn.modules.module._IncompatibleKeys",
+    "_new_layer": "jitloom.quantization._layers._new_layer",
     "_twin": "jitloom._capture.function._twin",
     "_without_module": "jitloom.torch.nn.modules.module._without_module",
 }

@@ -22,6 +22,7 @@ from jitloom._jittor.var import Var
 from jitloom.checkpoint._file_values import Loader
 from jitloom.checkpoint._tensor import FileTensor
 from jitloom.distributed._blocking import once_on_this_host
+from jitloom.quantization._tensor import QuantizedTensor
 
 File: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
 
@@ -83,7 +84,10 @@ def _var_of(array: NDArray[Any]) -> Var:
     return Var(np.atleast_1d(array), array.dtype.name)
 
 
-def _construct(loader: Loader, is_lazy: bool, tensor: FileTensor) -> Var | StoredTensor:
+def _construct(loader: Loader, is_lazy: bool, tensor: FileTensor) -> Any:
+    if tensor.quantized is not None:
+        codes, scales = (_construct(loader, is_lazy, x).stop_grad() for x in tensor.quantized)
+        return QuantizedTensor(codes, scales, tensor.shape)
     dtype = DTYPES.get(tensor.dtype.name)
     if dtype is None:
         return StoredTensor(tensor if is_lazy else FileTensor.of(tensor.read()))
@@ -94,6 +98,8 @@ def _construct(loader: Loader, is_lazy: bool, tensor: FileTensor) -> Var | Store
 def _export(node: Any) -> Any:
     if isinstance(node, Var):
         return FileTensor(engine_dtype(node.dtype).numpy, tuple(node.shape), node.numpy)
+    if isinstance(node, QuantizedTensor):
+        return FileTensor(np.dtype(np.float32), node.shape, node.numpy)
     if isinstance(node, StoredTensor):
         return node._tensor
     if isinstance(node, NanoVector):
@@ -105,7 +111,8 @@ def load(path: File, *, weights_only: bool = True, mmap: bool = False) -> Any:
     """What a checkpoint holds, with a Var of the stored dtype for each tensor.
 
     `path` is a path, a binary file or "hf://owner/name/file", in one of PyTorch's formats,
-    safetensors, an index of shards, Jittor's .pkl or NumPy's .npz. None of the file's code runs
+    safetensors, an index of shards, Jittor's .pkl, NumPy's .npz or GGUF, whose Q8_0 and Q4_0 stay
+    quantised, each as a `quantization.QuantizedTensor`. None of the file's code runs
     unless `weights_only` is False. With `mmap=True`, each tensor at a path is read only when it is
     first used, and the file must not be overwritten in place until then.
     """

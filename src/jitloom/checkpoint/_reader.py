@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from jitloom.checkpoint import _jittor_format, _safetensors, _source, _torch_format
+from jitloom.checkpoint import _gguf, _jittor_format, _safetensors, _source, _torch_format
 from jitloom.checkpoint._context import PLAIN, Context, Dialect
 from jitloom.checkpoint._errors import CheckpointError, brief, damaged, truncated
 from jitloom.checkpoint._numpy_format import MAGIC, read_npy
@@ -92,8 +92,10 @@ class _Reader:
 
     def _single(self, source: Source) -> Any:
         context = Context(self.construct, source.size, trusted=self.trusted, dialect=self.dialect)
-        if _safetensors.is_safetensors(source.read(0, HEAD_BYTES)):
+        if _safetensors.is_safetensors(head := source.read(0, HEAD_BYTES)):
             content = _safetensors.read(source, context)
+        elif head.startswith(_gguf.MAGIC):
+            content = _gguf.read(source, context)
         else:
             pickles = Pickles(context)
             _torch_format.allow_inline_storages(pickles)
@@ -176,7 +178,6 @@ _SIGNATURES = {
     b"\x28\xb5\x2f\xfd": ("compressed with zstd", _UNPACK),
     b"7z\xbc\xaf": ("a 7-Zip archive", _UNPACK),
     b"Rar!": ("a RAR archive", _UNPACK),
-    b"GGUF": ("a GGUF file, a format that is not supported", ""),
     b"\x89HDF": ("an HDF5 file, a format that is not supported", ""),
     b"version https://git-lfs": ("a Git LFS pointer, not the file itself", "Run `git lfs pull`."),
     b"/annex/objects/": ("a git-annex pointer, not the file itself", "Run `git annex get`."),
@@ -211,5 +212,5 @@ def unrecognised(head: bytes) -> CheckpointError:
         return CheckpointError(f"It is text, not a checkpoint: '{brief(start)}'.", hint=_AGAIN)
     return CheckpointError(
         f"It has an unknown format, which starts with the bytes {head[:8].hex(' ')}.",
-        hint="PyTorch, safetensors, Jittor and NumPy files can be read.",
+        hint="PyTorch, safetensors, GGUF, Jittor and NumPy files can be read.",
     )

@@ -118,6 +118,8 @@ class FileTensor:
     view: View | None = None
     location: str = "cpu"
     """The device that it was saved from."""
+    quantized: tuple[FileTensor, FileTensor] | None = None
+    """The codes and the scales that `read` decodes, in the format of `jitloom.quantize`."""
 
     @classmethod
     def of(cls, array: NDArray[Any]) -> FileTensor:

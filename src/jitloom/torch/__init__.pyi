@@ -4,15 +4,15 @@
 from builtins import bool as _bool, float as _float, int as _int
 from collections.abc import Sequence
 from jitloom._engine.errors import OutOfMemoryError as OutOfMemoryError
-from jitloom.torch import _C as _C, _dynamo as _dynamo, accelerator as accelerator, amp as amp, autograd as autograd
-from jitloom.torch import backends as backends, compiler as compiler, cpu as cpu, cuda as cuda
+from jitloom.torch import _C as _C, _dynamo as _dynamo, accelerator as accelerator, amp as amp, ao as ao
+from jitloom.torch import autograd as autograd, backends as backends, compiler as compiler, cpu as cpu, cuda as cuda
 from jitloom.torch import distributed as distributed, distributions as distributions, fft as fft, func as func
 from jitloom.torch import hub as hub, jit as jit, library as library, linalg as linalg, masked as masked, mps as mps
 from jitloom.torch import multiprocessing as multiprocessing, nn as nn, onnx as onnx, ops as ops, optim as optim
-from jitloom.torch import overrides as overrides, profiler as profiler, random as random, return_types as return_types
-from jitloom.torch import serialization as serialization, signal as signal, sparse as sparse, special as special
-from jitloom.torch import storage as storage, testing as testing, torch_version as torch_version, types as types
-from jitloom.torch import utils as utils, version as version, xpu as xpu
+from jitloom.torch import overrides as overrides, profiler as profiler, quantization as quantization, random as random
+from jitloom.torch import return_types as return_types, serialization as serialization, signal as signal
+from jitloom.torch import sparse as sparse, special as special, storage as storage, testing as testing
+from jitloom.torch import torch_version as torch_version, types as types, utils as utils, version as version, xpu as xpu
 from jitloom.torch._compat.compile import compile as compile
 from jitloom.torch._ops.complex_ops import is_conj as is_conj, is_neg as is_neg
 from jitloom.torch._ops.conversion import clone as clone, set_default_tensor_type as set_default_tensor_type
@@ -200,6 +200,8 @@ _foreach_pow_ = _foreach_reciprocal = _foreach_reciprocal_ = _foreach_round = _f
 _foreach_rsqrt = _foreach_rsqrt_ = _foreach_sigmoid = _foreach_sigmoid_ = _foreach_sign = _foreach_sign_ = _foreach_abs
 _foreach_sqrt = _foreach_sqrt_ = _foreach_sub = _foreach_sub_ = _foreach_tanh = _foreach_tanh_ = _foreach_abs
 _foreach_zero = _foreach_zero_ = _foreach_abs
+def _int_mm(input: Tensor, mat2: Tensor, *, out: Any = None) -> Tensor:
+    """The product of two int8 matrices, in int32."""
 def abs(input: Tensor, *, out: Any = None) -> Tensor: ...
 abs_ = absolute = absolute_ = acos = acos_ = acosh = acosh_ = arccos = arccos_ = arccosh = arccosh_ = arcsin = abs
 arcsin_ = arcsinh = arcsinh_ = arctan = arctan_ = arctanh = arctanh_ = asin = asin_ = asinh = asinh_ = atan = abs

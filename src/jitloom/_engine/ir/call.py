@@ -15,7 +15,7 @@ from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.capture import CAPTURES, capturing
 from jitloom._engine.ir.checks import host_checks
 from jitloom._engine.ir.collective import Start
-from jitloom._engine.ir.composite import Attributes, Body, Composite, OperandTypes
+from jitloom._engine.ir.composite import Attributes, Body, Composite, OperandTypes, P, R
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import (
     ADD,
@@ -60,6 +60,15 @@ class CallStructure:
 _STRUCTURES: WeakValueDictionary[object, CallStructure] = WeakValueDictionary()
 
 
+_VIEWS: set[Composite[..., Any]] = set()
+
+
+def as_view(op: Composite[P, R]) -> Composite[P, R]:
+    """Declare that its result is another form of its operands, and is never stored unasked."""
+    _VIEWS.add(op)
+    return op
+
+
 class _Signature:
     """The shape-erased summary of a trace, which holds for every call that it covers."""
 
@@ -85,7 +94,7 @@ class _Signature:
             self.forwarded = sources
         elif any(each is not None for each in sources):
             self.partly_forwarded = sources
-        self.kind = _kind(body.nodes)
+        self.kind = "view" if erased[0] in _VIEWS else _kind(body.nodes)
         self.is_scatter = self.kind == "other" and _is_scatter(body)
         self.is_linear = _is_linear(body.nodes)
         self.start = start_in(body)

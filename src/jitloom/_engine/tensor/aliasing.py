@@ -33,6 +33,7 @@ from jitloom._engine.tensor.context import CONTEXT, PLACEMENT, carries_tangent
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom._engine.tensor.layout import Layout, dense, is_dense
 from jitloom._engine.tensor.numpy_views import ViewOp, numpy_view
+from jitloom._engine.tensor.read_only import ReadOnly
 from jitloom._engine.tensor.storage import (
     Borrowed,
     Storage,
@@ -606,6 +607,8 @@ def set_data(x: StridedTensor, source: StridedTensor) -> None:
     """`share_storage`, for a tensor that has had elements, which the tape may have saved."""
     if TRANSFORMS:
         check_write(base_of(x)._storage, source._storage.value)
+    if type(x._storage.backing) is ReadOnly:
+        x._storage.value = source._stored  # which raises
     with LOCK:
         if PENDING_CHECKS and not CAPTURES:
             UNDO_LOG.log(_undo_set_data, x, base_of(source)._stored, x._storage.value, x._layout)

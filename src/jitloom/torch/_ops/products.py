@@ -9,6 +9,7 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from jitloom._engine.errors import DTypeError, ShapeError
+from jitloom._engine.ir.dtypes import INT8
 from jitloom._engine.ops import products, reductions
 from jitloom._engine.ops.products import parse_equation
 from jitloom._engine.tensor.base import apply
@@ -56,6 +57,15 @@ def _matmul_of_ranks(who: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> 
 @operation(autocast=FUSED)
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     return _matmul_of_ranks("mm", input, mat2, (2, 2))
+
+
+@function()
+def _int_mm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The product of two int8 matrices, in int32."""
+    _check_ranks("_int_mm", input, mat2, (2, 2))
+    if any(each._stored.type.dtype is not INT8 for each in (input, mat2)):
+        raise DTypeError(f"_int_mm takes int8, but got {input.dtype} and {mat2.dtype}.")
+    return input.int().matmul(mat2.int())
 
 
 @operation(autocast=FUSED)
