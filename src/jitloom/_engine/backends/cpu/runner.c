@@ -11,6 +11,7 @@
 
 #define SCRATCH_BYTES (16 << 20) /* only the pages that a kernel touches are ever mapped */
 #define MAX_ARGUMENTS 16384
+#define MAX_GUESTS 1024
 #define CHUNKS_PER_THREAD 8
 #define SPIN_NANOSECONDS 200000
 #define SLICE_NANOSECONDS 250000000 /* how long Python's thread may go without seeing a signal */
@@ -47,6 +48,11 @@ static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
 static atomic_int sleepers;
 static int workers, forks_watched;
 static void *caller_scratch;
+
+/* Another library's OpenMP threads spin long after its last op, so they stand in for the pool. */
+typedef struct { void (*parallel)(void (*member)(void *), void *data, unsigned threads, unsigned flags); int64_t threads; } team_t;
+static team_t team;
+static atomic_int is_in_team;
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -112,16 +118,21 @@ static void start_workers(int wanted) {
     pthread_sigmask(SIG_SETMASK, &before, 0);
 }
 
-static void dispatch(kernel_t *kernel, int64_t tasks, int64_t chunks, int threads) {
+static void wake_workers(int threads) {
+    if (is_in_team || threads < 2) return;
     if (workers < threads - 1) start_workers(threads - 1);
-    job.kernel = kernel, job.tasks = tasks, job.chunks = chunks;
-    job.front = 0, job.back = chunks, job.unfinished = chunks;
-    job.unclaimed = chunks;
     if (sleepers) {
         pthread_mutex_lock(&lock);
         pthread_cond_broadcast(&wake);
         pthread_mutex_unlock(&lock);
     }
+}
+
+static void dispatch(kernel_t *kernel, int64_t tasks, int64_t chunks, int threads) {
+    job.kernel = kernel, job.tasks = tasks, job.chunks = chunks;
+    job.front = 0, job.back = chunks, job.unfinished = chunks;
+    job.unclaimed = chunks;
+    wake_workers(threads);
 }
 
 /* Whether the job has ended. If the deadline comes first, the workers go on with it. */
@@ -185,9 +196,10 @@ static void run_shards(const int64_t *fork_args, int64_t begin, int64_t end, voi
  * A loop's last command jumps back, by lowering `commands_begun`. A kernel of 0 is a fork.
  * A run that would outlast a time slice returns UNFINISHED, and must be resumed before another starts.
  * Where `times` is given, each command's nanoseconds are added to it. */
-void KERNEL(const int64_t *buffer, const int64_t *frame, progress_t *progress, int64_t *times) {
+static void execute(const int64_t *buffer, const int64_t *frame, progress_t *progress, int64_t *times) {
     static int64_t started, command;
-    const int threads = *buffer++, is_resumed = progress->is_resumed;
+    const int planned_threads = *buffer++, threads = team.threads ? team.threads : planned_threads;
+    const int is_resumed = progress->is_resumed;
     const int64_t commands = *buffer++, stop = is_resumed ? progress->stop : commands;
     const int64_t *const first = buffer, *loop_head = buffer;
     int64_t loop_head_number = 0;
@@ -198,6 +210,7 @@ void KERNEL(const int64_t *buffer, const int64_t *frame, progress_t *progress, i
     const int64_t deadline = is_resumed ? NEVER : nanoseconds() + SLICE_NANOSECONDS;
     if (is_resumed) {
         buffer = command_at(first, progress->commands_begun);
+        if (job.unclaimed > 0) wake_workers(threads);
         work_and_wait(progress, NEVER);
         if (times && started) times[command] += nanoseconds() - started;
     }
@@ -234,4 +247,43 @@ void KERNEL(const int64_t *buffer, const int64_t *frame, progress_t *progress, i
     }
     progress->outcome = progress->check ? FAULTED : progress->is_cancelled ? CANCELLED
                         : progress->commands_begun == commands ? FINISHED : UNFINISHED;
+}
+
+static int has_parallel_command(const int64_t *buffer) {
+    const int64_t *command = buffer + 2;
+    for (int64_t left = buffer[1]; left--; command = command_at(command, 1))
+        if (command[1] > 1) return 1;
+    return 0;
+}
+
+typedef struct { const int64_t *buffer, *frame; progress_t *progress; int64_t *times; pthread_t caller; atomic_int guests; } team_run_t;
+
+static void team_member(void *data) {
+    static void *scratches[MAX_GUESTS];
+    team_run_t *run = data;
+    if (pthread_equal(pthread_self(), run->caller)) {
+        execute(run->buffer, run->frame, run->progress, run->times);
+        is_in_team = 0;
+        return;
+    }
+    const int guest = run->guests++;
+    if (guest >= MAX_GUESTS || !(scratches[guest] || (scratches[guest] = aligned_alloc(4096, SCRATCH_BYTES)))) return;
+    for (int64_t spins = 0; is_in_team; spins++) {
+        if (run_one_chunk(scratches[guest], 0)) spins = 0;
+        else if (spins < 4096) relax();
+        else sched_yield();
+    }
+}
+
+/* Executes `buffer`. Without one, `frame` is the `team_t` for the runs that follow. */
+void KERNEL(const int64_t *buffer, const int64_t *frame, progress_t *progress, int64_t *times) {
+    if (!buffer) {
+        memcpy(&team, frame, sizeof team);
+    } else if (team.parallel && team.threads > 1 && !progress->is_resumed && has_parallel_command(buffer)) {
+        team_run_t run = {buffer, frame, progress, times, pthread_self()};
+        is_in_team = 1;
+        team.parallel(team_member, &run, team.threads, 0);
+    } else {
+        execute(buffer, frame, progress, times);
+    }
 }
