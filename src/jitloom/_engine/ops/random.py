@@ -10,7 +10,7 @@ import math
 from jitloom._engine.ir.algebra import ravel
 from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
+from jitloom._engine.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
 from jitloom._engine.ir.elementwise import (
     CEIL,
     COS,
@@ -23,7 +23,7 @@ from jitloom._engine.ir.elementwise import (
     where,
 )
 from jitloom._engine.ir.node import Node, Shape
-from jitloom._engine.ir.reindex import axes_over, index, reduce
+from jitloom._engine.ir.reindex import axes_over, index, reduce, reshape
 from jitloom._engine.ir.row_ops import argsort, prefix_reduce
 from jitloom._engine.ops.activations import softmax
 from jitloom._engine.ops.checks import axes_of, check_float, check_shape
@@ -167,7 +167,10 @@ def gumbel_softmax(
 
 
 def _keep_mask(x: Node, key: Node, offset: Node, p: Node, independent: int) -> Node:
+    """A boolean `key` is the flat mask itself, which another library's generator has drawn."""
     shape = x.shape[:independent] + (1,) * (x.ndim - independent)
+    if key.dtype is BOOL:
+        return reshape(key, shape)
     return unit_interval(key, offset, shape, FLOAT32) >= p
 
 
