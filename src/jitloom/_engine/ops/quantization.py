@@ -119,8 +119,7 @@ def dequantize(
 def _rounded_groups(groups: Node) -> Node:
     """Each at the nearest of 255 levels. One that is not finite becomes NaNs."""
     scales = MAXIMUM(_over_last("maximum", abs(groups)) / 127, SMALLEST)
-    levels = RINT(groups / scales)
-    return where(levels.eq(levels), levels, 0).cast(INT8).cast(groups.dtype) * scales
+    return RINT(groups / scales).cast(INT8).cast(groups.dtype) * scales
 
 
 @_rounded_groups.gradient

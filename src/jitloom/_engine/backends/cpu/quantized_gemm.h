@@ -88,7 +88,7 @@ INLINE void load_square(const product_t *p, index_t b, index_t n, index_t word, 
         UNROLLED for (int i = 0; i < 4; i++) {
             const u8_t *at = from + index_minimum(4 * (word + l) + i, p->bytes - 1) * p->rhs.k;
             __builtin_prefetch(at + 128, 0, 2);
-            joined |= CONVERT(CONVERT(load_u8(at), u16), u32) << 8 * i;
+            joined |= (u32)widen_u8(load_u8(at)) << 8 * i;
         }
         square[l] = joined;
     }

@@ -231,6 +231,18 @@ INLINE f32 gather_f32(const void *p, i32 at, b8 wanted) {
 #define select_f16 select_f32
 #define select_bf16 select_f32
 
+/* Between bytes and 32-bit lanes, for which GCC takes several steps or goes lane by lane. */
+#if LANES == 16 && defined(__AVX512F__)
+#define ONE_INSTRUCTION(name, T, x) ({ T result; __asm__(name " %1, %0" : "=v"(result) : "v"(x)); result; })
+INLINE i32 widen_i8(i8 x) { return ONE_INSTRUCTION("vpmovsxbd", i32, x); }
+INLINE i32 widen_u8(u8 x) { return ONE_INSTRUCTION("vpmovzxbd", i32, x); }
+INLINE i8 low_bytes(i32 x) { return ONE_INSTRUCTION("vpmovdb", i8, x); }
+#else
+INLINE i32 widen_i8(i8 x) { return CONVERT(CONVERT(x, i16), i32); }
+INLINE i32 widen_u8(u8 x) { return CONVERT(CONVERT(x, u16), i32); }
+INLINE i8 low_bytes(i32 x) { return CONVERT(CONVERT(x, i16), i8); }
+#endif
+
 /* From the form in memory to the form in registers, and back. */
 INLINE b8 decode_b8(u8 bits) { return CONVERT(CONVERT(bits, u16), i32) != 0; }
 INLINE u8 encode_b8(b8 m) { return CONVERT(CONVERT(m & 1, u16), u8); }

@@ -17,6 +17,9 @@ INLINE f32 horner(f32 sum, f32 x, float coefficient) { return fma_f32(sum, x, sp
 
 /* From 2**23 on, a float has no bits left for a fraction. */
 INLINE f32 rint_f32(f32 x) {
+#if LANES == 16 && defined(__AVX512F__)
+    return ONE_INSTRUCTION("vrndscaleps $8,", f32, x);
+#endif
     const f32 mag = abs_f32(x);
     return select_f32(mag < 0x1p23f, with_sign_of((mag + 0x1p23f) - 0x1p23f, x), x);
 }

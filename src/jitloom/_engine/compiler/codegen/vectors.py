@@ -79,9 +79,11 @@ def conversion(value: str, source: DType, target: DType) -> str:
     if source.is_integer and target.is_integer:
         # GCC converts lane by lane where the width changes more than twofold.
         least, most = sorted((source.itemsize, target.itemsize))
-        between = [size for size in (2, 4) if least < size < most]
-        for size in between if source.itemsize == least else reversed(between):
-            value = f"CONVERT({value}, {source.kind[0]}{8 * size})"
+        if least == 1 and most >= 4:
+            widened = f"widen_{short_name(source)}({value})"
+            value = widened if source.itemsize == 1 else f"low_bytes(CONVERT({value}, i32))"
+        elif most > 2 * least:
+            value = f"CONVERT({value}, {source.kind[0]}32)"
     if source.working is not target.working:
         value = f"CONVERT({value}, {short_name(target.working)})"
     return value if target is target.working else decoded(encoded(value, target), target)
