@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 from jitloom._engine.backends.cuda import cublas, cudnn, nvrtc
 from jitloom._engine.backends.cuda.driver import Event, driver
-from jitloom._engine.errors import DeviceError
+from jitloom._engine.errors import CompileError, DeviceError
 
 KERNELS = """
 struct alignas(16) Four { float lane[4]; };
@@ -32,6 +32,10 @@ extern "C" __global__ void reverse(float *p, int waits) {
     passed[threadIdx.x] = threadIdx.x;
     if (waits) __syncthreads();
     p[threadIdx.x] = passed[63 - threadIdx.x];
+}
+extern "C" __global__ void hoard(float *p) {
+    __shared__ float many[200][64];
+    for (auto &row : many) row[threadIdx.x] = 1;
 }
 extern "C" __global__ void shuffles(float *p) {
     const float x = threadIdx.x;
@@ -204,6 +208,8 @@ VIOLATIONS = [
     ("within the limits", lambda t: t.launch("wide", threads=1025)),
     ("launch bounds", lambda t: t.fill(threads=65)),
     ("48 KiB", lambda t: t.fill(shared=50_000)),
+    ("static shared", lambda t: t.launch("hoard").read()),
+    ("a supported architecture", lambda t: nvrtc.compile_cubin("", "sm_70")),
     ("so much shared", lambda t: t.fill(shared=1 << 20, asks=True)),
     ("aligned for its type", lambda t: t.launch("wide").read()),
     ("memory that is allocated", lambda t: t.launch("overrun").read()),
@@ -253,7 +259,7 @@ VIOLATIONS = [
 @pytest.mark.parametrize(("rule", "misuse"), VIOLATIONS, ids=[rule for rule, _ in VIOLATIONS])
 def test_a_violation_fails_the_call_and_the_test(rule, misuse, image):
     def commit():
-        with new_gpu().installed(), pytest.raises(DeviceError, match="failed"):
+        with new_gpu().installed(), pytest.raises((DeviceError, CompileError), match="failed"):
             misuse(Bench(image))
 
     with pytest.raises(AssertionError, match=f"broke the rule that .*{rule}"):

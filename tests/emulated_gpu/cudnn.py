@@ -2,6 +2,7 @@
 
 # ruff: noqa: N802 - NVIDIA's names
 
+import itertools
 import math
 from ctypes import POINTER, Structure, c_float, c_int, c_size_t, c_void_p
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ DTYPES = {FLOAT: np.float32, DOUBLE: np.float64, HALF: np.float16, BFLOAT16: bfl
 CONFIGURATIONS = [(HALF, HALF), (HALF, FLOAT), (BFLOAT16, FLOAT), (FLOAT, FLOAT), (DOUBLE, DOUBLE)]
 """The data types, each with a compute type that it allows."""
 NCHW, NHWC = 0, 1
-FMA_MATH = 3
+DEFAULT_MATH, TENSOR_OP_MATH, CONVERTING_MATH, FMA_MATH = range(4)
 CROSS_CORRELATION = 1
 ALGORITHMS = {
     "Forward": {3: "absent", 7: "transform", 1: "direct", 0: "direct", 2: "direct", 4: "transform"},
@@ -103,12 +104,6 @@ def _check_problem(x, w, y, settings):
     require(y.shape == shape, "BAD_PARAM", f"the output has the shape {shape}, not {y.shape}")
 
 
-def _workspace_bytes(kind, algorithm):
-    if ALGORITHMS[kind].get(algorithm, "absent") == "absent":
-        raise Refusal("NOT_SUPPORTED")
-    return 1000 * algorithm
-
-
 def _convolve(kind, first, second, shape, settings):
     import torch  # noqa: PLC0415 - slow, and most runs convolve nothing
 
@@ -137,6 +132,10 @@ class Cudnn:
         self.machine = machine
         self.algorithms_run = set()
         """Pairs of a pass and the sort of algorithm that it was run with."""
+        self.math_types_run = set()
+        self.algorithms = {kind: dict(ranked) for kind, ranked in ALGORITHMS.items()}
+        self.math_types = [TENSOR_OP_MATH, DEFAULT_MATH]
+        """Those that each algorithm is ranked with, and the only ones beside FMA that it takes."""
         for kind in (Tensor, Filter, Convolution):
             setattr(self, f"cudnnCreate{kind.__name__}Descriptor", partial(self._create, kind))
             setattr(self, f"cudnnDestroy{kind.__name__}Descriptor", partial(self._destroy, kind))
@@ -226,6 +225,12 @@ class Cudnn:
         _check_problem(*map(found.get, "xwyc"))
         return found.values()
 
+    def _workspace_bytes(self, kind, algorithm, math_type):
+        is_absent = self.algorithms[kind].get(algorithm, "absent") == "absent"
+        if is_absent or math_type not in (*self.math_types, FMA_MATH):
+            raise Refusal("NOT_SUPPORTED")
+        return 1000 * algorithm
+
     def _rank(
         self,
         kind,
@@ -239,14 +244,14 @@ class Cudnn:
         results: POINTER(Performance),
     ):
         self._state(handle)
-        _, _, settings, _ = self._problem(kind, a, b, convolution, out)
+        self._problem(kind, a, b, convolution, out)
         require(most > 0, "BAD_PARAM", "at least one algorithm is asked for")
-        count[0] = min(most, len(ALGORITHMS[kind]))
-        for n, (algorithm, sort) in enumerate(list(ALGORITHMS[kind].items())[:most]):
+        ranked = list(itertools.product(self.algorithms[kind].items(), self.math_types))[:most]
+        count[0] = len(ranked)
+        for n, ((algorithm, sort), math_type) in enumerate(ranked):
             status = self.STATUSES["NOT_SUPPORTED"] if sort == "absent" else 0
-            nbytes = 0 if status else _workspace_bytes(kind, algorithm)
-            is_deterministic = sort != "atomic"
-            results[n] = (algorithm, status, -1, nbytes, is_deterministic, settings.math_type)
+            nbytes = 0 if status else self._workspace_bytes(kind, algorithm, math_type)
+            results[n] = (algorithm, status, -1, nbytes, sort != "atomic", math_type)
 
     def _measure(
         self,
@@ -260,8 +265,8 @@ class Cudnn:
         nbytes: POINTER(c_size_t),
     ):
         self._state(handle)
-        self._problem(kind, a, b, convolution, out)
-        nbytes[0] = _workspace_bytes(kind, algorithm)
+        _, _, settings, _ = self._problem(kind, a, b, convolution, out)
+        nbytes[0] = self._workspace_bytes(kind, algorithm, settings.math_type)
 
     def _run(
         self,
@@ -285,14 +290,16 @@ class Cudnn:
         first, second, result = first.at(a_address), second.at(b_address), result.at(out_address)
         spans = [first.span, second.span, result.span]
         check_operands([first, second], result, "BAD_PARAM")
+        needed = self._workspace_bytes(kind, algorithm, settings.math_type)
         for holds, rule in (
-            (room_bytes >= _workspace_bytes(kind, algorithm), "the workspace is large enough"),
+            (room_bytes >= needed, "the workspace is large enough"),
             (not room_bytes or workspace.address % 16 == 0, "the workspace is aligned to 16"),
             (not any(map(workspace.overlaps, spans)), "the workspace overlaps no tensor"),
         ):
             require(holds, "BAD_PARAM", rule)
         scale, kept = read_factors(self.machine, (alpha, beta), result.dtype, "BAD_PARAM")
-        self.algorithms_run.add((kind, ALGORITHMS[kind][algorithm]))
+        self.algorithms_run.add((kind, self.algorithms[kind][algorithm]))
+        self.math_types_run.add(settings.math_type)
 
         @np.errstate(all="ignore")
         def run():

@@ -48,6 +48,7 @@ class Driver:
     def __init__(self, machine):
         self.machine = machine
         self.version, self.device_count = 13000, 1
+        self.attributes = dict(ATTRIBUTES)
         self.is_initialised = False
         self.retained = None
         """The device whose context is in use."""
@@ -121,7 +122,7 @@ class Driver:
     @gives(1)
     def cuDeviceGetAttribute(self, attribute, device):
         self._check_device(device)
-        return ATTRIBUTES[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
+        return self.attributes[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     @gives(1)
     def cuDevicePrimaryCtxRetain(self, device):
@@ -296,7 +297,9 @@ class Driver:
         parameters = _parameters(function, given)
 
         def run():
-            if not machine.kernel_fault and (fault := function.run(parameters, grid, block)):
+            if machine.kernel_fault:
+                return
+            if fault := function.run(parameters, grid, block, shared_bytes):
                 machine.kernel_fault = fault[0]
                 machine.violations.append(f"{function.name} broke the rule that {fault[1]}")
 

@@ -28,8 +28,15 @@ class Span(NamedTuple):
     def bytes(self):
         return np.frombuffer((ctypes.c_char * self.nbytes).from_address(self.address), np.uint8)
 
+    def _pairs(self):
+        return self.bytes()[: self.nbytes // 2 * 2].view(np.uint16)
+
     def spoil(self):
-        self.bytes()[: self.nbytes // 2 * 2].view(np.uint16)[:] = GARBAGE
+        self._pairs()[:] = GARBAGE
+
+    def written(self):
+        """At least so many bytes, since it was spoilt."""
+        return 2 * np.count_nonzero(self._pairs() != GARBAGE)
 
 
 class Strided(NamedTuple):

@@ -18,6 +18,7 @@ FAULTS = {
     5: ("LAUNCH_FAILED", "the threads in a shuffle's mask all take part in it"),
 }
 """By the outcomes of threads.cpp."""
+STATIC_SHARED_BYTES = 48 << 10
 
 
 class Module:
@@ -40,7 +41,7 @@ class Function:
     def __init__(self, module, name):
         entry = module.table[name]
         self.name, self.module, self.most_threads = name, module, entry["most_threads"]
-        self.most_shared_bytes = 48 << 10
+        self.most_shared_bytes = STATIC_SHARED_BYTES
         self.takes_words = "words" in entry
         if self.takes_words:
             self.address = ctypes.cast(module.library[name], ctypes.c_void_p).value
@@ -49,7 +50,7 @@ class Function:
             self.address, sizes = (ctypes.c_size_t * 2).in_dll(module.library, f"{name}_adapter")
             self.sizes = list(takewhile(bool, ctypes.cast(sizes, ctypes.POINTER(ctypes.c_int))))
 
-    def run(self, parameters, grid, block):
+    def run(self, parameters, grid, block, dynamic_shared_bytes):
         """Takes the bytes of each parameter. Returns None, or a value of `FAULTS`."""
         if self.takes_words:
             words = b"".join(parameters)
@@ -64,4 +65,6 @@ class Function:
             len(words) // 8,
             (ctypes.c_uint * 6)(*grid, *block),
         )
+        if self.module.shared_memory.written() > STATIC_SHARED_BYTES + dynamic_shared_bytes:
+            return "LAUNCH_OUT_OF_RESOURCES", "a kernel has 48 KiB of static shared memory"
         return FAULTS.get(outcome)

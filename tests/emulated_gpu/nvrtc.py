@@ -10,6 +10,8 @@ from emulated_gpu import host_compiler
 from emulated_gpu.bindings import Bindings, gives
 from emulated_gpu.rules import Refusal, require
 
+ARCHITECTURES = 75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121
+
 
 @dataclass
 class Program:
@@ -37,6 +39,10 @@ class Nvrtc:
         return "emulated", host_compiler.identity()
 
     @gives(1)
+    def nvrtcGetSupportedArchs(self):
+        return list(ARCHITECTURES)
+
+    @gives(1)
     def nvrtcCreateProgram(self, text, name, header_count, headers, header_names):
         assert header_count == len(headers) == len(header_names) == 0, "headers have no double"
         return self.machine.register(Program(f'#line 1 "{name.decode()}"\n{text.decode()}'))
@@ -52,8 +58,8 @@ class Nvrtc:
     def nvrtcCompileProgram(self, program, count, options):
         found = self._program(program)
         require(count == len(options), "INVALID_INPUT", "the options are counted")
-        is_real = any(b"=sm_" in option for option in options)
-        require(is_real, "INVALID_OPTION", "machine code is made for a real architecture")
+        is_known = any(f"--gpu-architecture=sm_{n}".encode() in options for n in ARCHITECTURES)
+        require(is_known, "INVALID_OPTION", "machine code is made for a supported architecture")
         self.machine.lock.release()  # programs compile in parallel
         try:
             expressions = [each.decode() for each in found.expressions]

@@ -75,7 +75,7 @@ def get_device_name(device: Any = None) -> str:
 
 
 def get_device_capability(device: Any = None) -> tuple[int, int]:
-    return divmod(int(driver.driver().architecture.removeprefix("sm_")), 10)
+    return divmod(driver.driver().capability, 10)
 
 
 def get_device_properties(device: Any = None) -> Properties:

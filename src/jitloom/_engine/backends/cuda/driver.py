@@ -9,7 +9,7 @@ import ctypes
 import importlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache
 from typing import Any
 
@@ -42,11 +42,16 @@ def shared_library(name: str, wheel: str) -> Any:
         raise missing_wheel(f"lib{name}", wheel) from error
 
 
+class NotSupportedError(DeviceError):
+    """A library has no kernel for a valid problem."""
+
+
 class Library:
     """Typed functions of a C library whose every call returns a status, which is checked."""
 
     out_of_memory: tuple[int, ...] = ()
-    """The statuses that mean it."""
+    not_supported: Container[int] = ()
+    """The statuses that mean each."""
     hint = ""
 
     def __init__(self, name: str, wheel: str, signatures: dict[str, list[Any]], text: str) -> None:
@@ -62,6 +67,7 @@ class Library:
         def checked(*args: Any) -> None:
             if status := function(*args):
                 kind = OutOfMemoryError if status in self.out_of_memory else DeviceError
+                kind = NotSupportedError if status in self.not_supported else kind
                 raise kind(f"{name} failed: {self._text(status).decode()}.", hint=self.hint)
 
         setattr(self, name, checked)
@@ -107,7 +113,8 @@ class Driver:
                 attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
             )
         )
-        self.architecture = f"sm_{major}{minor}"
+        self.capability: int = 10 * major + minor
+        self.architecture = f"sm_{self.capability}"
         self.context = self.cuDevicePrimaryCtxRetain(self.device)
         self.enter()
         self.stream = self.new_stream()

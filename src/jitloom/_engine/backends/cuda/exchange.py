@@ -68,12 +68,15 @@ class DeviceArray(NamedTuple):
         }
 
     def capsule(self) -> Any:
-        """NumPy wraps the address, which it never reads; then device and dtype are patched."""
-        interface = self.interface(f"<u{self.dtype.itemsize}")
+        """NumPy makes it for an address that it never reads; then the real facts are patched in.
+
+        Before 2.4, it refuses the null address that an empty array has.
+        """
+        interface = self._replace(address=256).interface(f"<u{self.dtype.itemsize}")
         capsule = np.asarray(SimpleNamespace(__array_interface__=interface, of=self)).__dlpack__()
         tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
         tensor.device_type, tensor.device_id = dlpack_device()
-        tensor.code = _code(self.dtype)
+        tensor.data, tensor.code = self.address, _code(self.dtype)
         return capsule
 
 

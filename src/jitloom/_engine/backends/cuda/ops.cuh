@@ -51,6 +51,14 @@ template <class T> INLINE T shuffle_xor(T x, int distance) {
     return bits_as<T>(__shfl_xor_sync(0xffffffff, bits_as<u32>(x), distance));
 }
 
+/* One array for all of a kernel's reductions, since a block has only 48 KiB of static shared
+ * memory. It waits until the array's last user is done. */
+template <int COUNT> INLINE void *shared_words() {
+    __shared__ u64 words[COUNT];
+    __syncthreads();
+    return words;
+}
+
 /* Every thread of a group gets the result. Here the group's threads are adjacent, and a group
  * that is larger than a warp is the whole block. */
 template <int GROUP, class T, class Op> INLINE T group_reduce(T x, Op op) {
@@ -58,8 +66,7 @@ template <int GROUP, class T, class Op> INLINE T group_reduce(T x, Op op) {
     for (int distance = (GROUP < 32 ? GROUP : 32) / 2; distance; distance /= 2)
         x = op(x, shuffle_xor(x, distance));
     if (GROUP > 32) {
-        __shared__ T of_warp[32];
-        __syncthreads();
+        T *const of_warp = (T *)shared_words<32>();
         if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
         __syncthreads();
         x = of_warp[0];
@@ -70,8 +77,7 @@ template <int GROUP, class T, class Op> INLINE T group_reduce(T x, Op op) {
 
 /* Here the block's ROWS rows are adjacent, and a group's threads are ROWS apart. */
 template <int GROUP, int ROWS, class T, class Op> INLINE T group_reduce_strided(T x, Op op) {
-    __shared__ T of_thread[GROUP * ROWS];
-    __syncthreads();
+    T *const of_thread = (T *)shared_words<GROUP * ROWS>();
     of_thread[threadIdx.x] = x;
     __syncthreads();
     x = of_thread[threadIdx.x % ROWS];
