@@ -11,9 +11,9 @@ from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 from jitloom._engine.errors import DTypeError, ShapeError
-from jitloom._engine.ir.autodiff import backpropagate, detach
+from jitloom._engine.ir.autodiff import WithGradient, backpropagate, detach
 from jitloom._engine.ir.composite import composite
-from jitloom._engine.ir.dtypes import BOOL, FLOAT32, INT32
+from jitloom._engine.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from jitloom._engine.ir.elementwise import broadcast_shapes, constant, where
 from jitloom._engine.ir.node import Gradients, Node, Shape, stored
 from jitloom._engine.ir.reindex import axes_over, broadcast_to, index, reduce, reshape
@@ -81,13 +81,20 @@ def _weights(query: Node, key: Node, mask: Node | None, scale: Node, first: int 
             "attention expects [..., queries, width] and [..., keys, width], "
             f"but got shapes {list(query.shape)} and {list(key.shape)}."
         )
-    scores = matmul(as_float(query), swap_axes(as_float(key), first=-1, second=-2)) * scale
+    scores = matmul(as_float(query), swap_axes(as_float(key), first=-1, second=-2))
+    if query.dtype is key.dtype is not scores.dtype:  # so that the gradient's factors have 16 bits
+        scores = _with_rounded_gradient(scores, query.dtype)
+    scores *= scale
     if first is not None:
         i, j = space = axes_over(*scores.shape[-2:])
         scores = where(index(space, first + i - j, INT32) >= 0, scores, -math.inf)
     if mask is None:
         return softmax(scores, axes=(-1,))
     return safe_softmax(_masked(scores, mask))
+
+
+def _with_rounded_gradient(x: Node, dtype: DType) -> Node:
+    return Node(WithGradient(lambda grad, *_: [grad.cast(dtype)]), (x, x), x.type)
 
 
 @composite
