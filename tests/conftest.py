@@ -17,6 +17,7 @@ from emulated_gpu import new_gpu
 import jitloom as jt
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.memory import HOST_POOL
+from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.errors import DeviceError
 
 collect_ignore = ["libraries"]  # `make test-libraries` runs them
@@ -88,6 +89,9 @@ def device(request):
                 device_named(name).check_available()
             except DeviceError as error:
                 pytest.skip(f"No GPU can be used: {error}")
+        if name == "cuda":  # results are compared with the CPU's
+            patch = scopes.enter_context(pytest.MonkeyPatch.context())
+            patch.setattr(SETTINGS, "cudnn_allow_tf32", False)
         scopes.enter_context(jt.flag_scope(device=name))
         yield name
 

@@ -12,7 +12,8 @@ from emulated_gpu.runtime_state import isolated_runtime
 import jitloom as jt
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.cuda import nvrtc
-from jitloom._engine.backends.cuda.device import CudaDevice, CudaPlan
+from jitloom._engine.backends.cuda.device import CudaDevice
+from jitloom._engine.backends.cuda.plan import CudaPlan
 from jitloom._engine.backends.cuda.steps import KernelStep
 from jitloom._engine.backends.kernel_cache import Builder
 from jitloom._engine.errors import DeviceError

@@ -1,5 +1,7 @@
 """What PyTorch's switches for determinism and TensorFloat-32 do on a GPU."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from cuda_kernels import assert_nvrtc_compiles, planning_only
@@ -65,10 +67,30 @@ def test_cudnn_stays_deterministic_whatever_the_workspace(
     assert ("BackwardFilter", sort) in emulated_gpu.cudnn.algorithms_run
 
 
-@pytest.mark.parametrize("switch", [torch.backends.cuda.matmul, torch.backends.cudnn])
-def test_each_switch_for_tf32_rounds_only_its_own_ops(switch, emulated_gpu, monkeypatch):
-    monkeypatch.setattr(switch, "allow_tf32", True)
-    x, ones = (jt.array(np.full((4, 4, 4, 4), n, np.float32)) for n in (1 + 2**-13, 1))
-    is_rounded = [(x @ ones).max() == 4, nn.conv2d(x, ones[:, :, :2, :2].sync()).max() == 16]
-    is_cudnn = switch is torch.backends.cudnn
-    assert [*map(bool, is_rounded)] == [not is_cudnn, is_cudnn]
+def rounded(module):
+    """Which of a product, a convolution, a pointwise one and a transposed one are in TF32.
+
+    Their gradients must agree.
+    """
+    is_jittor, found = module is jt, []
+    layers = nn if is_jittor else torch.nn.functional
+    for op, shape in (
+        (module.matmul, (4, 4)),
+        (layers.conv2d, (4, 4, 2, 2)),
+        (layers.conv2d, (4, 4, 1, 1)),
+        (layers.conv_transpose2d, (4, 4, 2, 2)),
+    ):
+        make = jt.array if is_jittor else partial(torch.tensor, requires_grad=True)
+        x, weight = (make(np.full(each, 1 + 2**-13, "f")) for each in ((4, 4, 4, 4), shape))
+        y = op(x, weight)
+        loss = (y * make(np.ones(y.shape, "f"))).sum()
+        results = y, *(jt if is_jittor else torch.autograd).grad(loss, [x, weight])
+        (is_whole,) = {each.max().item() % 1 == 0 for each in results}
+        found.append(is_whole)
+    return found
+
+
+def test_each_switch_for_tf32_rounds_only_its_own_ops(emulated_gpu, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert rounded(torch) == [True, False, False, False]

@@ -1,5 +1,6 @@
 """Generated kernels against the reference device, at sizes that the op tables do not reach."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -9,8 +10,9 @@ from op_table import TOLERANCES
 from random_programs import compare_with_reference
 
 import jitloom as jt
-from jitloom import nn
+from jitloom import nn, torch
 from jitloom._engine.compiler.loop_passes import simt_schedule
+from jitloom._engine.runtime.executable import OBSERVERS
 from jitloom._engine.runtime.flush import clear_plans
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
@@ -49,6 +51,12 @@ def rows(data, count, length, dtype="float32"):
     return [y * length, z, jt.grad(z * x.detach().sin(), x), *x.argmax(1)]
 
 
+def class_sums(data):
+    """They are siblings, and so share a kernel."""
+    x, labels = data.normal(512, 8, dtype="float64"), data.whole(0, 30, 512, 1)
+    return [(x * (labels == c)).sum(0) for c in range(30)]
+
+
 def batch_norm(data, shape):
     x = data.normal(*shape)
     y = nn.BatchNorm(shape[1])(x)
@@ -81,6 +89,22 @@ def sorts(data, count, length, dtype):
 def scans(data, count, length, dtype):
     x = data.whole(-1, 2, count, length, dtype=dtype)
     return [x.cumsum(1), x.cumsum(0), (x.abs() * 2 - 1).cumprod(1), x.nonzero()]
+
+
+def long_sorts(data, count, length, dtype):
+    """Keys that differ in every byte, with ties, both zeros, infinities and NaNs of both signs."""
+    bits = data.rng.integers(256, size=(count, length // 2, 8), dtype=np.uint8).view(dtype)
+    x = data.rng.permuted(np.tile(bits[..., 0], 2), axis=1)
+    if dtype in FLOATS:
+        x[:, 5:11] = 0.0, -0.0, np.inf, -np.inf, 0.0, -np.nan
+    x = jt.array(x, dtype)
+    return [x.argsort(1)[0], x.argsort(1, descending=True)[0]]
+
+
+def long_scans(data, count, length, dtype):
+    x = data.whole(-1000, 1001, count, length, dtype=dtype)
+    peaks = torch.cummax(torch.from_dlpack(x.numpy()), 1).values.as_var()
+    return [x.cumsum(1), ((x > 0) * 2 - 1).cast(dtype).cumprod(1), peaks]
 
 
 def products(data, dtype):
@@ -130,6 +154,74 @@ def random_numbers(data):
     return [jt.rand(5000), jt.randn(70, 90), jt.randint(0, 1000, (4099,))]
 
 
+def loops(data):
+    xs, weight, start = data.normal(5, 3, 4), data.normal(4, 4), data.normal(3, 4)
+
+    def step(h, x):
+        inner, _ = jt.scan(lambda y, _: (y.sin() + x, None), (h @ weight).tanh(), None, 2)
+        return inner, inner.cumsum(1).max(0)
+
+    last, ys = jt.scan(step, start, xs)
+    return [last, ys, *jt.grad(ys.sqr().sum(), [xs, weight, start])]
+
+
+def per_sample(data):
+    table, weight = data.normal(9, 4), data.normal(3, 4, 2)
+
+    def loss(codes):
+        return nn.conv1d(table[codes].transpose()[None], weight).sin().sum()
+
+    grads = jt.vmap(lambda codes: jt.grad(loss(codes), [table, weight]))(data.whole(0, 9, 3, 5))
+    return [*grads, jt.hessian(lambda x: (table @ x).logsumexp(0))(data.normal(4))]
+
+
+def sparse_updates(data):
+    tables = []
+    for optimizer in (torch.optim.SGD, torch.optim.SparseAdam):
+        table = torch.tensor(data.rng.standard_normal((500, 6)), dtype=torch.float32)
+        step = optimizer([table.requires_grad_()], 0.1).step
+        for _ in range(2):
+            table.grad, codes = None, torch.tensor(data.rng.integers(0, 9, (3, 4)) * 60)
+            torch.nn.functional.embedding(codes, table, sparse=True).sin().sum().backward()
+            step()
+        tables.append(table.detach().as_var())
+    return tables
+
+
+def regions(data):
+    xs, weight, outputs = data.normal(90, 3), data.normal(3), [jt.zeros(3)]
+    for t in range(90):
+        outputs.append((outputs[-1] * weight + xs[t]).tanh())
+    results, runs = [y := jt.stack(outputs), *jt.grad(y, [xs, weight])], []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OBSERVERS, "of_runs", [lambda run: nullcontext(runs.append(run))])
+        jt.sync(results)
+    assert len(runs) > 2 * len({run.plan for run in runs})
+    return results
+
+
+def spectra(data):
+    x = data.normal(3, 6, 70)
+    spectrum = jt.fft.rfft2(x)
+    back = jt.fft.irfft(spectrum * spectrum)
+    return [spectrum.real, spectrum.imag, back, jt.grad(back.sin(), x)]
+
+
+def matrices(data):
+    a, b = (torch.tensor(data.rng.standard_normal((20, 4, n))).requires_grad_() for n in (4, 2))
+    square, linalg = a @ a.mT + torch.eye(4), torch.linalg
+    solved = linalg.solve_triangular(linalg.cholesky(square), b, upper=False)
+    results = [solved, linalg.inv(square), linalg.det(square), linalg.solve(square, b)]
+    results += torch.autograd.grad(solved.sum() + results[1].sum(), [a, b])
+    return [each.as_var() for each in results]
+
+
+def blocked_attention(data):
+    operands = [data.normal(1, 512, 4, dtype="bfloat16") for _ in range(3)]
+    y = jt.attention.scaled_dot_product_attention(*operands, is_causal=True)
+    return [y, *jt.grad(y * y, operands)]
+
+
 def each_of(program, *arguments):
     return [(program, *each) for each in arguments]
 
@@ -144,6 +236,8 @@ GROUPS = {
     "sizes that change": [
         *each_of(elementwise, *[(n, "float32") for n in (5000, 6001, 7002, 3)]),
         *each_of(reductions, *[((n,), [0]) for n in (10, 70_001, 33, 5000)]),
+        *each_of(long_scans, *[(1, n, "int32") for n in (50, 60, 17_000)]),
+        *each_of(long_sorts, *[(1, n, "int16") for n in (50, 60, 4200)]),
         *each_of(rows, (5, 64), (7, 132), (3, 4100), (2, 7)),
     ],
     "reductions along rows": each_of(
@@ -169,6 +263,7 @@ GROUPS = {
         ((1030, 24), [0], "float16"),
         ((90, 50), [0], "float64"),
     ),
+    "many reductions in a kernel": [(class_sums,)],
     "dependent reductions": [
         *each_of(rows, (33, 10), (9, 768), (2, 5001), (6, 512, "float16"), (6, 96, "bfloat16")),
         *each_of(batch_norm, ((8, 6, 20, 20),), ((700, 12),)),
@@ -178,10 +273,16 @@ GROUPS = {
         *each_of(embedding, ("float32",), ("float16",), ("bfloat16",)),
     ],
     "sorts and scans": [
-        *each_of(sorts, (5, 100, "float32"), (2, 1000, "int64"), (1, 4500, "float16")),
+        *each_of(sorts, (5, 100, "float32"), (2, 1000, "int64"), (1, 4096, "float16")),
         *each_of(scans, (5, 100, "float32"), (2, 3000, "int32"), (2, 9000, "float64")),
         (scans, 3, 60, "bfloat16"),
     ],
+    "long rows": [
+        *each_of(long_sorts, (2, 4100, "float32"), (1, 4130, "int64"), (1, 5000, "int8")),
+        *each_of(long_scans, (2, 17_001, "float32"), (1, 20_480, "int32")),
+    ],
+    "loops and transforms": [(loops,), (per_sample,), (sparse_updates,), (regions,)],
+    "spectra, matrices and attention": [(spectra,), (matrices,), (blocked_attention,)],
     "libraries": [(program, dtype) for program in (products, convolutions) for dtype in FLOATS],
 }
 
@@ -291,3 +392,34 @@ def test_arrays_of_billions_of_elements_get_64_bit_indices():
         assert {each.index_bits for each in schedules_of(results)} == {64}
         jt.sync(results)
     assert_nvrtc_compiles(sources)
+
+
+@pytest.mark.slow
+def test_sixty_sums_down_columns_fit_in_shared_memory():
+    with planning_only() as sources:
+        x, labels = jt.ones(8192, 256).sync(), jt.zeros((8192, 1), "int32").sync()
+        jt.sync([(x * (labels == c)).sum(0) for c in range(60)])
+    assert_nvrtc_compiles(sources, optimised=False)
+
+
+@pytest.mark.parametrize("op", [lambda x: x.argsort(0)[0], lambda x: x.cumsum(0)])
+def test_a_long_row_is_shared_among_many_blocks(op):
+    with planning_only() as sources:
+        y = op(jt.ones(1 << 24).sync())
+        calls = [each.library_call for each in jt.explain(y).kernels if each.library_call]
+        y.sync()
+    assert all(call.blocks > 1000 or call.sizes[0] <= 4096 for call in calls)
+    assert max(call.blocks for call in calls) > 1000
+    assert_nvrtc_compiles(sources)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("length", "dropout"), [(64, 0), (64, 0.1), (2048, 0)])
+def test_every_product_of_16_bit_attention_is_on_tensor_cores(dtype, length, dropout):
+    with planning_only():
+        operands = [jt.ones((2, 2, length, 16), dtype).sync() for _ in range(3)]
+        y = jt.attention.scaled_dot_product_attention(*operands, dropout_p=dropout, is_causal=True)
+        kernels = jt.explain(y, *jt.grad(y * y, operands)).kernels
+    factors = [each.library_call.operand_type.name for each in kernels if each.library_call]
+    assert len(factors) >= 6
+    assert set(factors) == {dtype}

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from cuda_kernels import require_nvrtc
 from emulated_gpu import new_gpu
+from emulated_gpu.cudnn import CONVERTING_MATH, DEFAULT_MATH, FMA_MATH, TENSOR_OP_MATH
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitloom as jt
@@ -220,10 +221,53 @@ def test_cudnn_falls_back_to_its_next_algorithm(emulated_gpu):
     assert emulated_gpu.calls["cudnnGetConvolutionForwardWorkspaceSize"] == 2
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tf32", "offered", "taken"),
+    [
+        ("float16", 0, [DEFAULT_MATH], DEFAULT_MATH),
+        ("float32", 1, [CONVERTING_MATH, DEFAULT_MATH, TENSOR_OP_MATH], DEFAULT_MATH),
+        ("float32", 0, [TENSOR_OP_MATH], FMA_MATH),
+    ],
+)
+def test_cudnn_gets_its_algorithms_math_type_if_that_is_exact_enough(
+    dtype, tf32, offered, taken, emulated_gpu
+):
+    emulated_gpu.cudnn.math_types = offered
+    x, weight = jt.array(ramp(2, 3, 6, 6), dtype), jt.array(ramp(4, 3, 3, 3), dtype)
+    with jt.flag_scope(cuda_allow_tf32=tf32):
+        nn.conv2d(x, weight).sync()
+    assert emulated_gpu.cudnn.math_types_run == {taken}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_convolution_that_cudnn_refuses_runs_as_loop_nests(dtype, emulated_gpu):
+    def passes():
+        x, w = jt.array(ramp(2, 4, 7, 6) % 2, dtype), jt.array(ramp(6, 2, 3, 2) % 2, dtype)
+        y = nn.conv2d(x, w, None, (2, 1), (1, 2), (1, 2), groups=2)
+        jt.sync(results := [y, *jt.grad(y * jt.array(ramp(*y.shape) % 2, dtype), [x, w])])
+        return [each.numpy() for each in results]
+
+    emulated_gpu.cudnn.algorithms = {"Forward": {7: "transform"}, "BackwardData": {1: "absent"}}
+    emulated_gpu.cudnn.algorithms["BackwardFilter"] = {}
+    emulated_gpu.fail("cudnnGetConvolutionBackwardFilterAlgorithm_v7", "NOT_SUPPORTED")
+    with jt.flag_scope(device="reference"):
+        expected = passes()
+    for _ in range(4):
+        for got, want in zip(passes(), expected, strict=True):
+            assert_array_equal(got, want)
+    assert emulated_gpu.calls["cuGraphLaunch"]
+    assert emulated_gpu.calls["cudnnGetConvolutionBackwardDataAlgorithm_v7"]
+    assert not emulated_gpu.cudnn.algorithms_run
+
+
 def test_a_compile_error_carries_nvrtcs_log():
     require_nvrtc()
     with pytest.raises(CompileError, match='identifier "absent" is undefined'):
         nvrtc.compile_cubin('extern "C" __global__ void k() { absent(); }', "sm_80")
+
+
+def capability(major, minor):
+    return {"COMPUTE_CAPABILITY_MAJOR": major, "COMPUTE_CAPABILITY_MINOR": minor}
 
 
 def raise_not_found(*_):
@@ -237,6 +281,8 @@ def raise_not_found(*_):
         ("cuInit", raise_not_found, "No NVIDIA driver.*Install one"),
         ("device_count", 0, "No NVIDIA GPU.*CUDA_VISIBLE_DEVICES"),
         ("version", 12040, r"supports CUDA 12\.4.*Update it"),
+        ("attributes", capability(7, 0), r"capability 7\.0.*only for 7\.5, 8\.0.*newer GPU"),
+        ("attributes", capability(19, 0), r"capability 19\.0.*Update the nvidia-cuda-nvrtc"),
     ],
 )
 def test_an_unusable_driver_is_named_with_its_remedy(attribute, value, message):
@@ -288,11 +334,36 @@ def test_nothing_of_the_emulation_outlasts_it():
     assert (jt.get_device_count(), device.pool, libraries.bindings) == before
 
 
+def contents(capsule):
+    return exchange._Tensor.from_address(exchange._capsule_pointer(capsule, b"dltensor"))
+
+
 def test_dlpack_names_the_gpu_that_this_rank_uses(emulated_gpu, monkeypatch):
     monkeypatch.setattr(driver(), "ordinal", 3)
     x = jt.array([1.0, 2.0])
     capsule = x.__dlpack__(dl_device=(2, 3))
-    tensor = exchange._Tensor.from_address(exchange._capsule_pointer(capsule, b"dltensor"))
+    tensor = contents(capsule)
     assert x.__dlpack_device__() == (tensor.device_type, tensor.device_id) == (2, 3)
     with pytest.raises(BufferError, match=r"\(2, 3\) cannot be exported to \(2, 0\)"):
         x.__dlpack__(dl_device=(2, 0))
+
+
+def test_an_empty_var_is_exported_with_a_null_address(emulated_gpu):
+    x = jt.zeros((0, 3))
+    tensor = contents(_capsule := x.__dlpack__())
+    assert (tensor.data, tensor.shape[:2]) == (None, [0, 3])
+    assert x.__cuda_array_interface__["data"] == (0, False)
+
+
+@pytest.mark.parametrize("is_donated", [False, True])
+def test_a_consumers_queued_work_meets_no_reused_block(is_donated, emulated_gpu):
+    device, gpu = device_named("cuda"), driver()
+    x, theirs, stream = jt.array(ramp(8)), device.pool.allocate(32), gpu.new_stream()
+    capsule = x.__dlpack__(stream=int(stream))
+    gpu.cuMemcpyDtoDAsync(theirs.address, contents(capsule).data, 32, stream)
+    y = x + 1 if is_donated else jt.ones(8)
+    del x, capsule
+    jt.sync([y, *[jt.array(-ramp(8)) for _ in range(3)]], True)
+    gpu.cuStreamSynchronize(stream)
+    assert_array_equal(device.read(theirs, FLOAT32, 8), ramp(8))
+    assert not device.runner.returned_loans

@@ -23,6 +23,11 @@ def test_collectives_between_hosts(launch):
     assert "ranks that took part: 2" in output
 
 
+def test_steps_with_collectives_are_replayed_as_graphs(launch):
+    new_gpu()
+    assert launch(2, "graphs.py").count("kernels launched one by one: 0") == 2
+
+
 @pytest.mark.gpu
 def test_nccl_on_real_gpus(launch):
     ranks = min(gpu_count(), 2)

@@ -7,6 +7,8 @@ import jitloom as jt
 
 @contextmanager
 def placed_on(name):
+    """Gives the emulated GPU, if that is the device."""
+    gpu = None
     with ExitStack() as scopes:
         if name == "emulated":
             from emulated_gpu import new_gpu  # noqa: PLC0415 - it is slow to import
@@ -15,4 +17,4 @@ def placed_on(name):
             gpu.driver.device_count = jt.world_size
             scopes.enter_context(gpu.installed())
         with jt.flag_scope(device=name.replace("emulated", "cuda")):
-            yield
+            yield gpu

@@ -179,6 +179,18 @@ class Reshape(Reindex):
 
 
 @dataclass(frozen=True)
+class Tf32Factor(Reindex):
+    """A reindex whose products a GPU may take in TF32, as `cudnn_allow_tf32` says.
+
+    The product's gradients multiply the same node, and so follow it.
+    """
+
+
+def as_tf32_factor(x: Node) -> Node:
+    return Node(Tf32Factor(x.primitive.map), x.args, x.type) if type(x.primitive) is Reindex else x
+
+
+@dataclass(frozen=True)
 class ReindexReduce(Primitive):
     """out[map(i)] = op(out[map(i)], x[i]). Further args are index operands.
 

@@ -10,7 +10,7 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.expr import Axis, Index
 from jitloom._engine.ir.node import Node, Shape
-from jitloom._engine.ir.reindex import axes_over, reindex, reindex_reduce, reshape
+from jitloom._engine.ir.reindex import as_tf32_factor, axes_over, reindex, reindex_reduce, reshape
 from jitloom._engine.ops.checks import PerAxis, check_parameter, check_shape, per_axis
 from jitloom._engine.ops.elementwise import in_working_precision
 from jitloom._engine.ops.products import add_bias
@@ -92,11 +92,20 @@ def _check_weight(
         )
 
 
+def _products(a: Node, b: Node, tf32: bool) -> Node:
+    return as_tf32_factor(a) * as_tf32_factor(b) if tf32 else a * b
+
+
 @saves(SAME)
 @low_precision()
 @composite
-def convolution(x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, groups: int) -> Node:
-    """x is [batch, channels, *space] and weight is [filters, channels / groups, *kernel]."""
+def convolution(
+    x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, groups: int, tf32: bool = False
+) -> Node:
+    """x is [batch, channels, *space] and weight is [filters, channels / groups, *kernel].
+
+    With `tf32`, its precision on a GPU has PyTorch's own switch, which starts on.
+    """
     rank = len(sliding.stride)
     who = f"conv{rank}d"
     _check_weight(who, x, weight, rank, groups, transposed=False)
@@ -111,7 +120,8 @@ def convolution(x: Node, weight: Node, bias: Node | None, *, sliding: Sliding, g
     windows = reindex(x, space, (n, g * channels + c, *sliding.at(positions, taps)))
     weights = reindex(weight, space, (filter_, c, *taps), in_bounds=True)
     shape = (x.shape[0], filters, *steps)
-    y = reindex_reduce("add", windows * weights, shape, (n, filter_, *positions), in_bounds=True)
+    products = _products(windows, weights, tf32)
+    y = reindex_reduce("add", products, shape, (n, filter_, *positions), in_bounds=True)
     return add_bias(y, None if bias is None else along(bias, 1, y.ndim), dtype)
 
 
@@ -126,6 +136,7 @@ def transposed_convolution(
     sliding: Sliding,
     groups: int,
     output_padding: tuple[int, ...],
+    tf32: bool = False,
 ) -> Node:
     """The adjoint of `convolution`. Here weight is [channels, filters / groups, *kernel]."""
     rank = len(sliding.stride)
@@ -142,7 +153,8 @@ def transposed_convolution(
     inputs = reindex(x, space, (n, channel, *positions), in_bounds=True)
     weights = reindex(weight, space, (channel, f, *taps), in_bounds=True)
     at = (n, g * filters + f, *sliding.at(positions, taps))
-    y = reindex_reduce("add", inputs * weights, (x.shape[0], filters * groups, *extents), at)
+    products = _products(inputs, weights, tf32)
+    y = reindex_reduce("add", products, (x.shape[0], filters * groups, *extents), at)
     return add_bias(y, None if bias is None else along(bias, 1, y.ndim), dtype)
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
+from weakref import finalize
 
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.base import LOCK
+from jitloom._engine.backends.cuda.device import CudaDevice
 from jitloom._engine.backends.cuda.driver import driver
 from jitloom._engine.backends.cuda.exchange import DeviceArray, from_array_interface, from_dlpack
 from jitloom._engine.ir.call import call_for
@@ -21,21 +23,31 @@ from jitloom._engine.tensor.base import TensorBase, TensorT, fresh_leaf
 from jitloom._engine.tensor.flushing import compute
 
 
+class Loan:
+    """Keeps an exported value, and its memory, from reuse until the consumer's kernels have run."""
+
+    def __init__(self, value: Value, returned: list[object]) -> None:
+        self.value = value
+        finalize(self, returned.append, value)
+
+
 @intrinsic
-def exported(tensor: TensorBase, earlier: Value | None) -> DeviceArray:
+def exported(tensor: TensorBase, earlier: Loan | None) -> DeviceArray:
     """Point `tensor` at a row-major value that nothing else has, so that writes harm no other.
 
     That costs no copy if nothing else has its present one. `earlier` is the last export's owner.
     """
-    device = device_named("cuda")
-    if tensor._stored is not earlier:
+    device = cast("CudaDevice", device_named("cuda"))
+    if earlier is None or tensor._stored is not earlier.value:
         call = call_for(contiguous, (tensor._stored.type,), ())
         tensor._storage.value = record(call, [tensor._storage.value], device, user_site())[0]
     value = tensor._stored
     compute([value])
     device.synchronize()
+    device.runner.ranges.pop(value.memory, None)
     address = value.memory.address if value.type.size else 0
-    return DeviceArray(address, value.type.shape, None, value.type.dtype, value)
+    loan = Loan(value, device.runner.returned_loans)
+    return DeviceArray(address, value.type.shape, None, value.type.dtype, loan)
 
 
 @intrinsic

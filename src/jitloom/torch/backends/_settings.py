@@ -24,6 +24,13 @@ def _inherited(path: tuple[str, ...]) -> str:
     return own if own != "none" or not path else _inherited(parent)
 
 
+def _is_tf32(path: tuple[str, ...]) -> bool:
+    """Convolutions are, until some precision is asked for."""
+    precision = _inherited(path)
+    is_default = precision == "none" and path not in _REQUESTED
+    return path == ("cudnn", "conv") if is_default else precision == "tf32"
+
+
 class WithPrecision(ModuleType):
     """A module under `backends`, whose `fp32_precision` of "none" follows its parent's."""
 
@@ -50,4 +57,4 @@ class WithPrecision(ModuleType):
         _REQUESTED[self._path] = precision
         for path, name in _SWITCHES.items():
             if path == self._path or _inherited(path) != before[path]:
-                setattr(SETTINGS, name, _inherited(path) == "tf32")
+                setattr(SETTINGS, name, _is_tf32(path))

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from jitloom._engine.backends.cuda.cudnn import as_convolution
 from jitloom._engine.backends.cuda.driver import Library, Resource, driver
-from jitloom._engine.backends.cuda.steps import CudaLibraryCall, Prepared, one_and_zero
-from jitloom._engine.backends.settings import SETTINGS
+from jitloom._engine.backends.cuda.steps import CudaLibraryCall, Prepared, allows_tf32, one_and_zero
 from jitloom._engine.compiler.codegen.writer import Argument, Shifted
 from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
 from jitloom._engine.compiler.graph_passes.layout import Layouts
@@ -163,7 +162,7 @@ def _as_gemm(contraction: Contraction, layouts: Layouts) -> Node:
 
     given = left_node.dtype
     wanted = given if contraction.rounded_to is given else contraction.dtype
-    tf32 = SETTINGS.allow_tf32 and given is FLOAT32
+    tf32 = allows_tf32(contraction) and given is FLOAT32
     extents = volume(batch), volume(m), volume(n), volume(k)
     gemm = Gemm(*extents, left_matrix, right_matrix, given, wanted, tf32)
     axes = batch + m + n

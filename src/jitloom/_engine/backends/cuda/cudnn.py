@@ -5,33 +5,40 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from ctypes import POINTER, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from jitloom._engine.backends.cuda.driver import Library, driver
-from jitloom._engine.backends.cuda.steps import CudaLibraryCall, Prepared, one_and_zero
+from jitloom._engine.backends.cuda.driver import Library, NotSupportedError, driver
+from jitloom._engine.backends.cuda.steps import CudaLibraryCall, Prepared, allows_tf32, one_and_zero
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.compiler.graph_passes.contraction import Contraction, Factor, extent_hint
 from jitloom._engine.compiler.loop_passes.simt_schedule import fits_int32
-from jitloom._engine.errors import DeviceError
 from jitloom._engine.ir.algebra import bounds_mask, coordinates, floordiv, ravel
 from jitloom._engine.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from jitloom._engine.ir.expr import Axis, Index, affine, axes_of, product
-from jitloom._engine.ir.node import ArrayType, Node, stored
-from jitloom._engine.ir.reindex import reindex, reshape
+from jitloom._engine.ir.graph import Graph, GraphBuilder, Input
+from jitloom._engine.ir.node import ArrayType, Node, Parameter, stored
+from jitloom._engine.ir.reindex import axes_over, reindex, reindex_reduce, reshape
 from jitloom._engine.ir.sizes import as_size, specialize_zero_one
 
 Pass: TypeAlias = Literal["Forward", "BackwardData", "BackwardFilter"]
 
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 9}
-_TENSOR_OP_MATH, _FMA_MATH = 1, 3
+_TENSOR_OP_MATH, _CONVERTING_MATH, _FMA_MATH = 1, 2, 3
 _NCHW, _NHWC = 0, 1
 _CROSS_CORRELATION = 1
 _DETERMINISTIC = 1
 _DIRECT_ALGORITHMS = {"Forward": (0, 1, 2), "BackwardData": (0, 1), "BackwardFilter": (0, 1, 3)}
 """The others go through an FFT or Winograd's transform, which spread NaN and lose digits."""
+_ROLES = {
+    "Forward": ("x", "w", "y"),
+    "BackwardData": ("w", "y", "x"),
+    "BackwardFilter": ("x", "y", "w"),
+}
+"""The two operands and the result."""
 MAX_WORKSPACE_BYTES = 1 << 30
 
 
@@ -73,7 +80,7 @@ for _kind in _DIRECT_ALGORITHMS:
 
 
 class Cudnn(Library):
-    out_of_memory = 4003, 4004
+    out_of_memory, not_supported = (4003, 4004), range(3000, 4000)
 
     def __init__(self) -> None:
         super().__init__("cudnn", "nvidia-cudnn-cu13", _SIGNATURES, "cudnnGetErrorString")
@@ -137,12 +144,40 @@ class Convolution(CudaLibraryCall):
     def prepare(self, sizes: Sequence[int]) -> Prepared:
         return _prepare(self, tuple(sizes))
 
+    def shapes(self, sizes: Sequence[int]) -> tuple[dict[str, tuple[int, ...]], Sequence[int]]:
+        """Those of x, w and y by name, and the padding."""
+        rank = len(self.x)
+        shapes = {name: tuple(sizes[n * rank : (n + 1) * rank]) for n, name in enumerate("xwy")}
+        return shapes, sizes[3 * rank :]
+
+    def decomposed(self, sizes: Sequence[int]) -> Graph:
+        """The same work in primitives, for the sizes at which cuDNN has no algorithm."""
+        (shapes, padding), (*operands, result) = self.shapes(sizes), _ROLES[self.kind]
+        (batch, filters, *steps), (_, channels, *kernel) = shapes["y"], shapes["w"]
+        groups = shapes["x"][1] // channels
+        space = axes_over(batch, groups, filters // groups, channels, *steps, *kernel)
+        (n, g, f, c), positions, taps = space[:4], space[4 : -len(steps)], space[-len(steps) :]
+        sliding = zip(positions, self.stride, taps, self.dilation, padding, strict=True)
+        at = {
+            "x": (n, g * channels + c, *(p * s + t * d - pad for p, s, t, d, pad in sliding)),
+            "w": (g * f.extent + f, c, *taps),
+            "y": (n, g * f.extent + f, *positions),
+        }
+        builder, inputs, factors = GraphBuilder(), [], []
+        for position, name in enumerate(operands):
+            node = builder.add(Parameter(position), (), ArrayType(shapes[name], self.dtype), -1)
+            inputs.append(Input(node, tuple(axis for axis in self.order if node.shape[axis] != 1)))
+            factors.append(reindex(node.cast(self.dtype.working), space, at[name]))
+        total = reindex_reduce("add", factors[0] * factors[1], shapes[result], at[result])
+        output = builder.adopt(stored(total.cast(self.dtype), self.order), 0)
+        return builder.finish(tuple(inputs), (output,))
+
 
 @lru_cache(maxsize=2048)
 def _prepare(convolution: Convolution, sizes: tuple[int, ...]) -> Prepared:
     library, kind = cudnn(), convolution.kind
     problem = _describe(convolution, sizes)
-    algorithm, nbytes = _choose(kind, problem, convolution.deterministic)
+    algorithm, nbytes = _choose(convolution, problem)
     first, second, descriptor, result = problem
     run, handle = getattr(library, f"cudnnConvolution{kind}"), library.handle
     one, zero = one_and_zero(convolution.dtype)
@@ -157,7 +192,7 @@ def _prepare(convolution: Convolution, sizes: tuple[int, ...]) -> Prepared:
 def _describe(convolution: Convolution, sizes: tuple[int, ...]) -> list[_Descriptor]:
     """The two operands, the convolution and the result."""
     library, rank, data_type = cudnn(), len(convolution.x), _DATA_TYPES[convolution.dtype]
-    x_shape, w_shape, y_shape, padding = (sizes[n * rank : (n + 1) * rank] for n in range(4))
+    shapes, padding = convolution.shapes(sizes)
 
     def tensor(shape: tuple[int, ...]) -> _Descriptor:
         strides, stride = [0] * rank, 1
@@ -169,10 +204,9 @@ def _describe(convolution: Convolution, sizes: tuple[int, ...]) -> list[_Descrip
         )
         return descriptor
 
-    x, y = tensor(x_shape), tensor(y_shape)
     w, descriptor = _Descriptor("Filter"), _Descriptor("Convolution")
     layout = _NHWC if convolution.tensor_cores else _NCHW
-    library.cudnnSetFilterNdDescriptor(w, data_type, layout, rank, _ints(w_shape))
+    library.cudnnSetFilterNdDescriptor(w, data_type, layout, rank, _ints(shapes["w"]))
     library.cudnnSetConvolutionNdDescriptor(
         descriptor,
         rank - 2,
@@ -182,38 +216,39 @@ def _describe(convolution: Convolution, sizes: tuple[int, ...]) -> list[_Descrip
         _CROSS_CORRELATION,
         _DATA_TYPES[convolution.dtype.working],
     )
-    library.cudnnSetConvolutionGroupCount(descriptor, x_shape[1] // w_shape[1])
+    library.cudnnSetConvolutionGroupCount(descriptor, shapes["x"][1] // shapes["w"][1])
     math_type = _TENSOR_OP_MATH if convolution.tensor_cores else _FMA_MATH
     library.cudnnSetConvolutionMathType(descriptor, math_type)
-    return {
-        "Forward": [x, w, descriptor, y],
-        "BackwardData": [w, y, descriptor, x],
-        "BackwardFilter": [x, y, descriptor, w],
-    }[convolution.kind]
+    tensors = {"x": tensor(shapes["x"]), "w": w, "y": tensor(shapes["y"])}
+    first, second, result = (tensors[name] for name in _ROLES[convolution.kind])
+    return [first, second, descriptor, result]
 
 
-def _choose(kind: Pass, problem: list[_Descriptor], deterministic: bool) -> tuple[int, int]:
-    """The heuristics' best direct algorithm, a deterministic one if any is, and its workspace."""
-    library, count, found = cudnn(), c_int(), (AlgorithmChoice * 16)()
+def _choose(convolution: Convolution, problem: list[_Descriptor]) -> tuple[int, int]:
+    """The heuristics' best direct algorithm, a deterministic one if any is, and its workspace.
+
+    The problem gets that algorithm's math type, since only the pair names a kernel.
+    """
+    library, kind, count, found = cudnn(), convolution.kind, c_int(), (AlgorithmChoice * 16)()
     ask = getattr(library, f"cudnnGetConvolution{kind}Algorithm_v7")
+    measure = getattr(library, f"cudnnGetConvolution{kind}WorkspaceSize")
     ask(library.handle, *problem, len(found), ctypes.pointer(count), found)
     usable = [
-        c for c in found[: count.value] if not c.status and c.algorithm in _DIRECT_ALGORITHMS[kind]
+        c
+        for c in found[: count.value]
+        if not c.status and c.algorithm in _DIRECT_ALGORITHMS[kind]
+        if c.determinism == _DETERMINISTIC or not convolution.deterministic
+        if c.math_type != _CONVERTING_MATH or convolution.dtype is not FLOAT32  # to float16
     ]
-    usable = [c for c in usable if c.determinism == _DETERMINISTIC or not deterministic]
     usable.sort(key=lambda c: (c.memory > MAX_WORKSPACE_BYTES, c.determinism != _DETERMINISTIC))
-    wanted = "deterministic algorithm" if deterministic else "algorithm"
-    failure = DeviceError(f"cuDNN has no {wanted} for this convolution's {kind} pass.")
     for choice in usable:
-        nbytes = c_size_t()
-        try:  # the choice may have been made for another math type than ours
-            measure = getattr(library, f"cudnnGetConvolution{kind}WorkspaceSize")
+        if convolution.tensor_cores:  # every math type but the present one allows TF32
+            library.cudnnSetConvolutionMathType(problem[2], choice.math_type)
+        with suppress(NotSupportedError):
+            nbytes = c_size_t()
             measure(library.handle, *problem, choice.algorithm, ctypes.pointer(nbytes))
-        except DeviceError as error:
-            failure = error
-        else:
             return choice.algorithm, nbytes.value
-    raise failure
+    raise NotSupportedError(f"cuDNN has no algorithm for this convolution's {kind} pass.")
 
 
 UNIT = Axis("unit", 1)
@@ -316,7 +351,7 @@ def _forward_or_weight_gradient(
     x, w, y = _dimensions(contraction.batch, samples, channels, contraction.n, windows, spatial)
     kind: Pass = "Forward" if is_forward else "BackwardFilter"
     operands = (image, x), (other, w if is_forward else y)
-    result = _convolution_node(kind, operands, (x, w, y), windows, spatial)
+    result = _convolution_node(contraction, kind, operands, (x, w, y), windows, spatial)
     return None if result is None else _unpacked(result, y if is_forward else w, contraction, {})
 
 
@@ -336,7 +371,7 @@ def _data_gradient(contraction: Contraction, grad: Factor, weight: Factor) -> No
     groups = contraction.batch, samples, contraction.n, contraction.k
     x, w, y = _dimensions(*groups, windows, spatial)
     operands = (weight, w), (grad, y)
-    result = _convolution_node("BackwardData", operands, (x, w, y), windows, spatial)
+    result = _convolution_node(contraction, "BackwardData", operands, (x, w, y), windows, spatial)
     return None if result is None else _unpacked(result, x, contraction, shifted)
 
 
@@ -362,6 +397,7 @@ def _extents(dimensions: Dimensions) -> tuple[Index, ...]:
 
 
 def _convolution_node(
+    contraction: Contraction,
     kind: Pass,
     operands: Sequence[tuple[Factor, Dimensions]],
     tensors: tuple[Dimensions, Dimensions, Dimensions],
@@ -373,7 +409,7 @@ def _convolution_node(
     if not fits_int32(*map(product, (x, w, y))):
         return None
     dtype, filler = operands[0][0].node.dtype, len(windows) == 1
-    tensor_cores = dtype is not dtype.working or (dtype is FLOAT32 and SETTINGS.cudnn_allow_tf32)
+    tensor_cores = dtype is not dtype.working or (dtype is FLOAT32 and allows_tf32(contraction))
     convolution = Convolution(
         kind,
         x,
@@ -392,7 +428,7 @@ def _convolution_node(
         axes = [axis for group in dimensions for axis in group if axis.extent != 1]
         return stored(reshape(factor.over(axes).node, _extents(dimensions)), order)
 
-    extents = {"Forward": y, "BackwardData": x, "BackwardFilter": w}[kind]
+    extents = getattr(convolution, _ROLES[kind][-1])
     args = tuple(packed(*operand) for operand in operands)
     result = Node(convolution, args, ArrayType([extents[n] for n in order], dtype))
     logical = [Axis(f"d{n}", extent) for n, extent in enumerate(extents)]

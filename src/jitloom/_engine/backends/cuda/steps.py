@@ -1,4 +1,4 @@
-"""The steps of a CUDA plan: a library call, a loop's marker, a nest, a row op or a user's code."""
+"""The steps of a CUDA plan: a library call, a loop's marker, a kernel or a user's code."""
 
 from __future__ import annotations
 
@@ -13,25 +13,23 @@ from jitloom._engine.backends.base import run_external
 from jitloom._engine.backends.compiled import header
 from jitloom._engine.backends.cuda.driver import driver
 from jitloom._engine.backends.kernel_cache import NAME, KernelSource
-from jitloom._engine.compiler.codegen.simt import combiner, signature, write_cuda
+from jitloom._engine.backends.settings import SETTINGS
+from jitloom._engine.compiler.codegen.simt import write_cuda
 from jitloom._engine.compiler.codegen.writer import (
     Argument,
     FaultRecord,
     Shifted,
-    c_literal,
-    short_name,
 )
+from jitloom._engine.compiler.graph_passes.contraction import Contraction
 from jitloom._engine.compiler.loop_passes.rounds import LoopMarker
 from jitloom._engine.compiler.loop_passes.simt_schedule import SimtSchedule
 from jitloom._engine.compiler.nest import ExternCall
 from jitloom._engine.compiler.terms import Buffer
 from jitloom._engine.ir.algebra import ceildiv
 from jitloom._engine.ir.dtypes import FLOAT64, DType
-from jitloom._engine.ir.expr import Index, hint, product
+from jitloom._engine.ir.expr import Index
 from jitloom._engine.ir.external import External, extents_of
 from jitloom._engine.ir.node import LibraryCall
-from jitloom._engine.ir.reindex import identity_of
-from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
 
 
 @cache
@@ -66,6 +64,10 @@ def one_and_zero(dtype: DType) -> tuple[int, int]:
     """The host addresses of the alpha and beta that make a library overwrite its result."""
     pair = _ALPHA_BETA[dtype is FLOAT64]
     return ctypes.addressof(pair), ctypes.addressof(pair) + ctypes.sizeof(pair) // 2
+
+
+def allows_tf32(contraction: Contraction) -> bool:
+    return SETTINGS.cudnn_allow_tf32 if contraction.has_tf32_factor else SETTINGS.allow_tf32
 
 
 class Prepared(NamedTuple):
@@ -148,20 +150,3 @@ def nest_step(schedule: SimtSchedule) -> KernelStep:
     text, arguments = write_cuda(schedule, NAME)
     blocks = ceildiv(schedule.rows, schedule.rows_per_block)
     return KernelStep(KernelSource(text, prelude()), arguments, blocks, schedule.threads)
-
-
-def row_op_step(extern: ExternCall, primitive: PrefixReduce | ArgSort) -> KernelStep:
-    (source,), (*rows, length) = extern.reads, extern.node.extents
-    element, result = (f"{short_name(buffer.dtype)}_t" for buffer in (source, extern.buffer))
-    threads = 64 if hint(length) <= 256 else 256 if hint(length) <= 4096 else 1024
-    row = "from + blockIdx.x * length, to + blockIdx.x * length, length"
-    if isinstance(primitive, PrefixReduce):
-        dtype = FLOAT64 if source.dtype.is_float else source.dtype
-        kind, op = short_name(dtype), combiner(primitive.op, dtype)
-        identity = c_literal(identity_of(primitive.op, dtype), dtype)
-        call = f"prefix_reduce_row<{threads}, {kind}>({row}, {identity}, {op})"
-    else:
-        call = f"sort_row<{threads}, {str(primitive.descending).lower()}>({row})"
-    opening = signature(NAME, threads, f"const {element} *from, {result} *to, i64 length")
-    code = KernelSource(f"{opening} {{\n    {call};\n}}\n", prelude("cuda/row_ops.cuh"))
-    return KernelStep(code, [source, extern.buffer, length], product(rows), threads)

@@ -18,7 +18,7 @@ from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.elementwise import CAST, MUL, Elementwise
 from jitloom._engine.ir.expr import Axis, Index, Mask, affine, axes_of, hint, step_hint, volume
 from jitloom._engine.ir.node import Node, Primitive, stored
-from jitloom._engine.ir.reindex import IndexMap, Reindex, index_map, reindex
+from jitloom._engine.ir.reindex import IndexMap, Reindex, Tf32Factor, index_map, reindex
 
 MIN_RUN = 16
 """An axis that a view cuts into shorter runs, as a pool's gradient does, makes a GEMM crawl."""
@@ -101,6 +101,7 @@ class Contraction:
     """A 16-bit type that every reader casts the result to, so that it may be rounded at once."""
     biased_to: DType | None = None
     """The same, if a bias is added first."""
+    has_tf32_factor: bool = False
     is_transposed: bool = False
     """Whether the factors have been exchanged, so that the rhs is the image or the like."""
 
@@ -185,7 +186,8 @@ def match_contraction(
         if all(affine(i) for i in (*lhs.index, *rhs.index, *index)):
             found = _classify(axes, lhs, rhs, index, mask, map.target)
             if found:
-                return found
+                is_marked = any(isinstance(arg.primitive, Tf32Factor) for arg in node.args)
+                return replace(found[0], has_tf32_factor=is_marked), found[1]
     return None
 
 

@@ -46,6 +46,7 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
 
 
 def _convolved(op: Op, x: Tensor, weight: Tensor, bias: Tensor | None, **settings: Any) -> Tensor:
+    settings["tf32"] = True
     if weight._parts is None and x._parts is None:
         return record(op, x, weight, bias, **settings)
     given = [each for each in (x, weight, bias) if each is not None]
