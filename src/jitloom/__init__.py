@@ -5,6 +5,7 @@ What lies in this package, from the bottom up:
     _engine/                                    The engine: IR, compiler, backends, runtime, ops
     checkpoint/, distributed/, insight/, _data/ Services, which know no front end
     _capture/                                   The converter behind `to_static` and `torch.compile`
+    _interop/                                   Exporters, and the back end for PyTorch
     _jittor/, torch/                            The two front ends; neither imports the other
     cli/                                        The `jitloom` command
 
@@ -57,6 +58,7 @@ if _typing.TYPE_CHECKING:
     from jitloom.jit import (
         ConversionError as ConversionError,
         InputSpec as InputSpec,
+        export as export,
         ignore_module as ignore_module,
         mark_dynamic as mark_dynamic,
         not_to_static as not_to_static,
@@ -76,7 +78,7 @@ _HOMES = {
     "make_module": "jitloom._jittor.nn.module",
     **dict.fromkeys(("Module", "CTCLoss", "ctc_loss"), "jitloom.nn"),
     **dict.fromkeys(("to_static", "not_to_static", "ignore_module", "mark_dynamic"), "jitloom.jit"),
-    **dict.fromkeys(("ConversionError", "InputSpec"), "jitloom.jit"),
+    **dict.fromkeys(("ConversionError", "InputSpec", "export"), "jitloom.jit"),
 }
 """The names that `_jittor.names` leaves out, so that it loads no more than arrays need."""
 _namespace = globals()

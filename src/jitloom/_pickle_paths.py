@@ -85,9 +85,12 @@ _NOT_PUBLIC = {
     "Options": "jitloom._capture.function.Options",
     "PYTORCH": "jitloom.torch._compat.compile.PYTORCH",
     "Shuffler": "jitloom._jittor.dataset.sampler.Shuffler",
+    "Signature": "jitloom._capture.serialize.examples.Signature",
     "StaticFunction": "jitloom._capture.function.StaticFunction",
+    "_Example": "jitloom.torch.jit._script._Example",
     "_IncompatibleKeys": "jitloom.torch.nn.modules.module._IncompatibleKeys",
     "_new_layer": "jitloom.quantization._layers._new_layer",
+    "_note_example": "jitloom.torch.jit._script._note_example",
     "_twin": "jitloom._capture.function._twin",
     "_without_module": "jitloom.torch.nn.modules.module._without_module",
 }

@@ -265,9 +265,9 @@ def test_bad_files_are_refused_by_cause(tmp_path, monkeypatch):
     safetensors.numpy.save_file({"a": np.ones(1)}, path)
     refused("no program")
     with monkeypatch.context() as later:
-        later.setattr(file_format, "VERSION", 2)
+        later.setattr(file_format, "VERSION", 3)
         jt.jit.save(nn.Relu(), path, [InputSpec([1])])
-    refused("version 2 .* Upgrade")
+    refused("version 3 .* Upgrade")
 
 
 def leaves(node, path=()):

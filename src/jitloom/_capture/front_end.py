@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar, NamedTuple
+from pkgutil import resolve_name
+from typing import Any, ClassVar, NamedTuple, cast
 
 from jitloom._engine.runtime.value import Value
 from jitloom._engine.tensor.base import TensorBase
@@ -88,6 +89,12 @@ class FrontEnd:
     A grad_fn then promises no backward pass, a leaf is nothing special, and a gradient that is not
     reached is zero.
     """
+
+    @staticmethod
+    def of(value: object) -> FrontEnd | None:
+        """That of a module or a tensor, whose class says where it is defined."""
+        home = getattr(type(value), "_front_end_path", None)
+        return None if home is None else cast("FrontEnd", resolve_name(home))
 
     def in_job(self, arguments: Any) -> AbstractContextManager[None]:
         """Around each capture and replay in a job of several ranks."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -19,28 +20,44 @@ from jitloom._engine.tensor.base import TensorBase
 
 @dataclass(frozen=True, init=False)
 class InputSpec(Immutable):
-    """The shape and dtype of a tensor. An extent of None or -1 may differ from call to call."""
+    """The shape and dtype of a tensor. An extent of None or -1 may differ from call to call.
+
+    So may one that is given as a name. In a saved graph, extents of one name are equal.
+    """
 
     shape: tuple[int | None, ...]
     dtype: str
     name: str | None
+    names: tuple[str | None, ...] = field(default=(), repr=False)
+    """Of the axes, if any has one."""
 
     def __init__(
-        self, shape: Sequence[int | None], dtype: Any = "float32", name: str | None = None
+        self, shape: Sequence[int | str | None], dtype: Any = "float32", name: str | None = None
     ) -> None:
         try:
-            extents = [None if n is None or n == -1 else operator.index(n) for n in shape]
+            names = [n if isinstance(n, str) else None for n in shape]
+            extents = [
+                None if n is None or isinstance(n, str) or n == -1 else operator.index(n)
+                for n in shape
+            ]
         except TypeError:
-            raise TypeError(f"InputSpec takes a shape of ints and None, not {shape!r}.") from None
+            raise TypeError(
+                f"InputSpec takes a shape of ints, names and None, not {shape!r}."
+            ) from None
         if any(n is not None and n < 0 for n in extents):
             raise ShapeError(f"InputSpec got the shape {list(shape)}, with a negative extent.")
         is_numpy = isinstance(dtype, np.dtype | type)
         spelled = np.dtype(dtype).name if is_numpy else str(dtype).rpartition(".")[2]
         vars(self).update(shape=tuple(extents), dtype=dtype_named(spelled).name, name=name)
+        vars(self).update(names=tuple(names) if any(names) else ())
 
     @classmethod
     def from_tensor(cls, x: TensorBase, name: str | None = None) -> InputSpec:
         return cls(x._stored.type.shape, x._stored.type.dtype.name, name)
+
+    @property
+    def named_shape(self) -> tuple[int | str | None, ...]:
+        return tuple([name or extent for name, extent in zip_longest(self.names, self.shape)])
 
     @property
     def dynamic_axes(self) -> frozenset[int]:

@@ -34,6 +34,14 @@ def intrinsic(target: T) -> T:
     return _marked(target, "_purity", Purity.INTRINSIC)
 
 
+def size_oblivious(target: T) -> T:
+    """Its tests of sizes only choose strides, or repeat an op's own checks.
+
+    A capture for saving answers them as for its examples, and neither branches nor guards.
+    """
+    return _marked(target, "_is_size_oblivious", True)
+
+
 def opaque(kind: T) -> T:
     """For a class and its subclasses: instances are made natively and read without guards.
 

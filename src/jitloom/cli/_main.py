@@ -20,6 +20,7 @@ COMMANDS = {
     "run": "run a program that was written for another framework",
     "alias": "make `import torch` or `import jittor` mean jitloom in this environment",
     "convert": "convert a checkpoint, or list its tensors",
+    "export": "write a saved graph for another runtime",
     "doctor": "check the compiler, the processor, the GPU, MPI and the cache",
     "cache": "show or clear the compiled kernels",
 }

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial, wraps
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
@@ -33,8 +35,20 @@ def is_compiling() -> bool:
 is_dynamo_compiling = is_compiling
 
 
+_EXPORTER = ContextVar("exporter", default="")
+
+
+@contextmanager
+def _exporting(exporter: str) -> Iterator[None]:
+    token = _EXPORTER.set(exporter)
+    try:
+        yield
+    finally:
+        _EXPORTER.reset(token)
+
+
 def is_exporting() -> bool:
-    return False
+    return bool(_EXPORTER.get())
 
 
 def allow_in_graph(fn: _T) -> _T:

@@ -194,14 +194,18 @@ def _is_plain(trace: Trace, value: Any) -> bool:
 
 def call_recording(trace: Trace, function: Any, /, *args: Any, **keywords: Any) -> Any:
     """Call a function that records ops, and may mutate the tensors that it is given."""
+
+    def call_with(old: Any, new: Any) -> Any:
+        named = {name: _replaced(each, old, new) for name, each in keywords.items()}
+        return call_recording(trace, function, *_replaced(args, old, new), **named)
+
     if (union := _first_union((*args, *keywords.values()))) is not None:
-
-        def call_on(option: Any) -> Any:
-            named = {name: _replaced(each, union, option) for name, each in keywords.items()}
-            return call_recording(trace, function, *_replaced(args, union, option), **named)
-
-        return split(trace, union, call_on)
+        return split(trace, union, partial(call_with, union))
     if function is apply:
+        flags = [each for each in numbers_in(args[3:]) if type(each.hint) is bool]
+        if flags and trace.recorder.is_for_saving:  # which cannot capture again for the other value
+            arms = [partial(call_with, flags[0], outcome) for outcome in (True, False)]
+            return control_flow.branch(trace, flags[0], *arms)
         check_convertible(trace, args[2])
     passed = partial(_passed, trace, args[0] if function is apply else None)
     leaves = _leaves(trace, (*args, *keywords.values()))
@@ -229,10 +233,10 @@ def _first_union(value: Any) -> Union | None:
     return value if type(value) is Union else None
 
 
-def _replaced(value: Any, union: Union, option: Any) -> Any:
+def _replaced(value: Any, old: Any, new: Any) -> Any:
     if type(value) in (tuple, list):
-        return type(value)([_replaced(each, union, option) for each in value])
-    return option if value is union else value
+        return type(value)([_replaced(each, old, new) for each in value])
+    return new if value is old else value
 
 
 _PURE_MODULES = "math", "cmath", "_operator", "unicodedata"

@@ -1,4 +1,4 @@
-"""The container and the names of format version 1, and validation of what a file holds.
+"""The container and the names of the format, and validation of what a file holds.
 
 The file is a safetensors file of weights, with the program and a checksum as two more tensors.
 A stored name is a string literal of this package and never changes. None is derived from the name
@@ -11,9 +11,9 @@ import hashlib
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,10 +26,11 @@ from jitloom.checkpoint._errors import CheckpointError, brief, damaged
 from jitloom.checkpoint._safetensors import is_safetensors
 from jitloom.checkpoint._tensor import FileTensor
 
-VERSION = 1
+VERSION = 2
 PROGRAM, CHECKSUM = "jitloom:program", "jitloom:sha256"
 
 Arrays = dict[str, NDArray[Any]]
+File = str | os.PathLike[str] | IO[bytes]
 
 
 def _checksum(arrays: Arrays) -> bytes:
@@ -40,24 +41,33 @@ def _checksum(arrays: Arrays) -> bytes:
     return digest.digest()
 
 
-def write_file(path: str | os.PathLike[str], document: dict[str, Any], arrays: Arrays) -> None:
-    text = json.dumps({"version": VERSION, **document}, separators=(",", ":"), allow_nan=False)
+def name_of(file: File) -> str:
+    return os.fspath(file) if isinstance(file, str | os.PathLike) else "the file"
+
+
+def write_file(path: File, document: dict[str, Any], arrays: Arrays) -> None:
+    text = json.dumps({**document, "version": VERSION}, separators=(",", ":"), allow_nan=False)
     arrays = arrays | {PROGRAM: np.frombuffer(text.encode(), np.uint8)}
     arrays[CHECKSUM] = np.frombuffer(_checksum(arrays), np.uint8)
     content = {name: FileTensor.of(array) for name, array in arrays.items()}
     _writer.write(content, path, format="safetensors")
 
 
-def read_file(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
+def read_file(path: File) -> tuple[dict[str, Any], Arrays]:
     """Raises `CheckpointError` with the cause alone, and the caller names the file."""
-    with Path(path).open("rb") as file:
+    with (
+        Path(path).open("rb") if isinstance(path, str | os.PathLike) else nullcontext(path) as file
+    ):
+        start = file.tell()
         if not is_safetensors(file.read(9)):
             raise CheckpointError("It is not a file that jit.save has written.")
-        file.seek(0)
+        file.seek(start)
         try:
             arrays, _ = _reader.read(file, lambda tensor: tensor.read())
         except CheckpointError as error:
-            raise CheckpointError(str(error).removeprefix(f"Cannot load {path}. ")) from None
+            raise CheckpointError(
+                str(error).removeprefix(f"Cannot load {name_of(path)}. ")
+            ) from None
     if not isinstance(arrays, dict) or PROGRAM not in arrays:
         raise CheckpointError("It holds weights, but no program.", hint="Open it with load.")
     if not all(isinstance(each, np.ndarray) for each in arrays.values()):

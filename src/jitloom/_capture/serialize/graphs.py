@@ -1,9 +1,8 @@
-"""A segment in a file: one graph of primitives for each class of sizes that its ops tell apart.
+"""An op in a file: one graph of primitives for each class of sizes that it tells apart.
 
-Loading makes it a composite again, which a flush or a replay expands and runs like any other. Its
-nodes are built by the constructors that every op uses, from the types of the real operands. Those
-check each dtype and shape, and mask each index that they cannot prove to be in range. Index
-expressions are rebuilt so that none can overflow or divide by zero.
+A loaded graph's nodes are built by the constructors that every op uses, from the types of the real
+operands. Those check each dtype and shape, and mask each index that they cannot prove to be in
+range. Index expressions are rebuilt so that none can overflow or divide by zero.
 """
 
 from __future__ import annotations
@@ -13,7 +12,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from jitloom._capture.program.instructions import Op
 from jitloom._capture.replay.segments import Segment, verified_call
 from jitloom._capture.serialize.file_format import (
     BINARY_OPS,
@@ -31,11 +29,9 @@ from jitloom._capture.serialize.file_format import (
     stored_name,
     validating,
 )
-from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir import algebra, elementwise, reindex, row_ops
 from jitloom._engine.ir.autodiff import WithGradient, detach, value_inputs
 from jitloom._engine.ir.capture import GraphBreak
-from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import BOOL, INT64, dtype_named
 from jitloom._engine.ir.elementwise import CheckIndex, Elementwise
 from jitloom._engine.ir.expr import (
@@ -46,6 +42,7 @@ from jitloom._engine.ir.expr import (
     Lookup,
     Symbol,
     as_index,
+    extents_of,
     hint,
     is_size,
     product,
@@ -117,7 +114,9 @@ def _graph(inputs: Sequence[Node], outputs: Sequence[Node | None], depth: int) -
     for node in order:
         if node in numbers:
             continue
-        drops_rule = depth == RULE_DEPTH and getattr(node.primitive, "rule", None)
+        drops_rule = (
+            depth == RULE_DEPTH and isinstance(node.primitive, WithGradient) and node.primitive.rule
+        )
         if drops_rule or isinstance(node.primitive, Fourier):
             numbers[node] = numbers[node.args[0]]
         else:
@@ -191,30 +190,36 @@ class _Variant(NamedTuple):
         return is_of_class and self.matches(list(map(abs, sizes)))
 
 
-def encode_variants(segment: Segment, samples: Iterable[tuple[int, ...]]) -> list[Json]:
-    """Enough to cover each of the `samples` of its sizes at which the segment can run at all."""
-    found: list[_Variant] = []
-    ops = [op for op in segment.ops if op.sizes()]
-    for sizes in samples:
-        if len(found) == MAX_VARIANTS:
-            break
-        if not any(each.covers(sizes) for each in found) and _can_run(segment, ops, sizes):
-            found.append(_variant(segment, sizes))
-    return [each.document for each in found]
+class Variants:
+    """Those of a segment, which grow as they are asked to cover more sizes."""
 
+    def __init__(self, segment: Segment, *, has_gradients: bool) -> None:
+        self.documents: list[Json] = []
+        self._segment, self._depth = segment, 0 if has_gradients else RULE_DEPTH
+        self._found: list[_Variant] = []
+        self._answers: dict[tuple[int, ...], bool] = {}
 
-def _can_run(segment: Segment, ops: list[Op], sizes: tuple[int, ...]) -> bool:
-    size_of = segment.size_of(sizes)
-    for n, op in enumerate(ops):
-        try:
-            verified_call(op, size_of)
-        except (ArithmeticError, IndexError, ValueError):
-            ops.insert(0, ops.pop(n))  # it will probably refuse the next sample too
+    def cover(self, sizes: tuple[int, ...]) -> bool:
+        """False if the segment cannot run at these sizes, or has too many variants."""
+        if sizes not in self._answers:
+            is_covered = any(each.covers(sizes) for each in self._found)
+            self._answers[sizes] = is_covered or self._add(sizes)
+        return self._answers[sizes]
+
+    def _add(self, sizes: tuple[int, ...]) -> bool:
+        if len(self._found) == MAX_VARIANTS:
             return False
-    return True
+        try:
+            for op in self._segment.ops if sizes else ():
+                verified_call(op, self._segment.size_of(sizes))
+        except (ArithmeticError, IndexError, ValueError):
+            return False
+        self._found.append(_variant(self._segment, sizes, self._depth))
+        self.documents.append(self._found[-1].document)
+        return True
 
 
-def _variant(segment: Segment, sizes: tuple[int, ...]) -> _Variant:
+def _variant(segment: Segment, sizes: tuple[int, ...], depth: int) -> _Variant:
     def trace(symbolic: list[int]) -> tuple[list[Node], Any]:
         types = segment.input_types(symbolic)
         inputs = [Node(Parameter(n), (), each) for n, each in enumerate(types)]
@@ -223,7 +228,7 @@ def _variant(segment: Segment, sizes: tuple[int, ...]) -> _Variant:
     slots: list[Index] = [Symbol(n, abs(x)) if abs(x) > 1 else abs(x) for n, x in enumerate(sizes)]
     (inputs, outputs), slots, guards = traced_with_symbols(trace, sizes, slots)
     with collect_guards() as of_gradients:
-        graph = _graph(inputs, outputs, 0)
+        graph = _graph(inputs, outputs, depth)
     guards = guards | of_gradients
     document = {
         "classes": size_classes(sizes),
@@ -236,7 +241,7 @@ def _variant(segment: Segment, sizes: tuple[int, ...]) -> _Variant:
     return _Variant(document, matcher(slots, guards))
 
 
-_RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
+RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 
 
 def size_classes(sizes: Sequence[int]) -> list[int]:
@@ -244,29 +249,11 @@ def size_classes(sizes: Sequence[int]) -> list[int]:
     return [max(min(size, 2), -2) for size in sizes]
 
 
-def load_segment(variants: list[Any]) -> Composite[..., Any]:
-    """It takes the segment's inputs, with its sizes as an attribute."""
-
-    def body(*operands: Node, sizes: tuple[int, ...]) -> tuple[Node, ...]:
-        with validating("a graph"):
-            operands = tuple([of_type(Node, each) for each in operands])
-            for variant in variants:
-                reader = _GraphReader([abs(size) for size in sizes])
-                if reader.fits(variant, sizes, operands):
-                    return tuple([of_type(Node, x) for x in reader.graph(variant, operands)])
-        shapes = ", ".join(str(each.type) for each in operands if not each.type.weak)
-        raise ShapeError(f"The saved function cannot work on arrays of {shapes}.")
-
-    return Composite(body, ("sizes",), "saved")
-
-
 def validate_variant(variant: Any) -> None:
     """Build a graph at the sizes that it was made for."""
     sizes = [abs(integer(each)) for each in variant["example"]]
-    reader = _GraphReader(sizes)
-    types = [
-        ArrayType(reader.shape(x["shape"]), dtype_named(x["dtype"])) for x in variant["inputs"]
-    ]
+    reader = GraphReader(sizes)
+    types = reader.input_types(variant)
     reader.graph(variant, [Node(Parameter(n), (), each) for n, each in enumerate(types)])
 
 
@@ -277,10 +264,17 @@ MAX_MAGNITUDE = 1 << 62
 MAX_RANK = 64
 
 
-class _GraphReader:
-    def __init__(self, sizes: Sequence[int]) -> None:
+class GraphReader:
+    def __init__(self, sizes: Sequence[int], *, adds_masks: bool = True) -> None:
+        """Without `adds_masks`, a graph is as it was written, and is not safe to run."""
         self.sizes = sizes
-        """The magnitudes of the segment's sizes."""
+        """The magnitudes of the function's sizes."""
+        self._in_bounds = not adds_masks
+
+    def input_types(self, variant: Any) -> list[ArrayType]:
+        return [
+            ArrayType(self.shape(x["shape"]), dtype_named(x["dtype"])) for x in variant["inputs"]
+        ]
 
     def shape(self, given: Any) -> tuple[int, ...]:
         shape = tuple([as_size(self.index(each)) for each in of_type(list, given)])
@@ -303,15 +297,17 @@ class _GraphReader:
             return _clamped_lookup(operand, lookups[operand], at)
         return _applied(name, [self.index(each, axes, lookups) for each in rest])
 
-    def fits(self, variant: Any, signed: Sequence[int], operands: Sequence[Node]) -> bool:
+    def covers(self, variant: Any, signed: Sequence[int]) -> bool:
         if size_classes(signed) != variant["classes"]:
             return False
         # In order, since an early guard may keep a later one from dividing by zero.
         for expression, relation in variant["guards"]:
-            if not _RELATIONS[relation](as_size(self.index(expression)), 0):
+            if not RELATIONS[relation](as_size(self.index(expression)), 0):
                 return False
-        sizes = tuple([as_size(self.index(each)) for each in variant["sizes"]])
-        return sizes == tuple(self.sizes) and all(
+        return tuple([as_size(self.index(each)) for each in variant["sizes"]]) == tuple(self.sizes)
+
+    def fits(self, variant: Any, signed: Sequence[int], operands: Sequence[Node]) -> bool:
+        return self.covers(variant, signed) and all(
             node.dtype.name == wanted["dtype"] and node.shape == self.shape(wanted["shape"])
             for node, wanted in zip(operands, variant["inputs"], strict=True)
         )
@@ -337,13 +333,20 @@ class _GraphReader:
             case "reindex", [x, *lookups]:
                 axes = reindex.axes_over(*self.shape(given["shape"]))
                 at, mask = self._map(given, axes, lookups, x.ndim)
-                return reindex.reindex(x, axes, at, where=mask, lookups=lookups)
+                return reindex.reindex(
+                    x, axes, at, where=mask, lookups=lookups, in_bounds=self._in_bounds
+                )
             case "reindex_reduce", [x, *lookups]:
                 return self._reduction(given, x, lookups)
             case "index", lookups:
                 axes = reindex.axes_over(*self.shape(given["shape"]))
-                expression = self.index(given["value"], axes, lookups)
-                return reindex.index(axes, expression, dtype_named(given["dtype"]), lookups=lookups)
+                expr, dtype = (
+                    self.index(given["value"], axes, lookups),
+                    dtype_named(given["dtype"]),
+                )
+                if isinstance(expr, int):  # as an op would have it at these sizes
+                    return reindex.broadcast_to(elementwise.constant(expr, dtype), extents_of(axes))
+                return reindex.index(axes, expr, dtype, lookups=lookups)
             case "check", [x, valid, size] if x.dtype.is_integer:
                 what = "label" if given["what"] == "label" else "index"
                 together = [x, valid.cast(BOOL), size.cast(INT64)]
@@ -401,7 +404,9 @@ class _GraphReader:
             raise ValueError("a reduction starts from an array of another type")
         at, mask = self._map(given, algebra.indices(*x.extents), others, len(shape))
         shape = shape if onto is None else onto.shape
-        return reindex.reindex_reduce(op, x, shape, at, onto=onto, where=mask, lookups=others)
+        return reindex.reindex_reduce(
+            op, x, shape, at, onto=onto, where=mask, lookups=others, in_bounds=self._in_bounds
+        )
 
     def _gradient(self, rule: Any, *inputs: Node) -> list[Node | None]:
         with validating("a gradient"):

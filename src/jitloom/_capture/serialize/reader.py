@@ -6,15 +6,15 @@ The interpreter is ordinary lazy code, so autograd sees it and `to_static` can c
 from __future__ import annotations
 
 import builtins
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jitloom._capture.program.numbers import FUNCTIONS
-from jitloom._capture.serialize import file_format, graphs
+from jitloom._capture.serialize import file_format
 from jitloom._capture.serialize.file_format import (
+    File,
     integer,
     of_type,
     one_of,
@@ -22,8 +22,10 @@ from jitloom._capture.serialize.file_format import (
     scalar,
     validating,
 )
+from jitloom._capture.serialize.stages import Function, Stage
 from jitloom._capture.spec import InputSpec
 from jitloom._capture.tracer.values import Immutable
+from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.dtypes import DTYPES
 from jitloom._engine.ops.shapes import identity
 from jitloom._engine.tensor.base import TensorBase, apply, fresh_leaf
@@ -65,17 +67,27 @@ class SavedProgram(Immutable):
     is_for_distinct_arrays: bool
     element_writes: tuple[int, ...]
     """The targets of the effects that only write elements."""
+    document: dict[str, Any]
+    """What it was read from."""
 
 
-def read(path: str | os.PathLike[str], module: type) -> tuple[SavedProgram, file_format.Arrays]:
+def read(file: File, module: type = object) -> tuple[SavedProgram, file_format.Arrays]:
+    """`module` is the class whose attributes the weights will be."""
     try:
-        document, arrays = file_format.read_file(path)
-        with validating("its program"):
-            program = _Parser(position(document["variables"], MAX_VARIABLES)).program(document)
-            _check_weights(program.weights, arrays, module)
+        document, arrays = file_format.read_file(file)
+        return parsed(document, arrays, module), arrays
     except CheckpointError as error:
-        raise CheckpointError(f"Cannot load {os.fspath(path)}. {error}") from None
-    return program, arrays
+        raise CheckpointError(f"Cannot load {file_format.name_of(file)}. {error}") from None
+
+
+def parsed(document: Any, arrays: file_format.Arrays, module: type = object) -> SavedProgram:
+    with validating("its program"):
+        functions = list(map(Function.read, document.get("functions", ())))
+        program = _Parser(position(document["variables"], MAX_VARIABLES), functions).program(
+            document
+        )
+        _check_weights(program.weights, arrays, module)
+    return program
 
 
 def _check_weights(weights: tuple[Weight, ...], arrays: file_format.Arrays, module: type) -> None:
@@ -110,8 +122,10 @@ def _flows(given: Any, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> tup
 
 
 class _Parser:
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, functions: list[Function]) -> None:
+        self.count, self.functions = count, functions
+        self.numbers: set[int] = set()
+        """The variables that have so far been given a number."""
 
     def program(self, document: Any) -> SavedProgram:
         random = document["random"]
@@ -121,6 +135,7 @@ class _Parser:
         ]
         if random is not None and len(random) != 3:
             raise ValueError("the random stream needs three variables")
+        self.numbers.update(self._variables(random or []))
         weights = tuple(map(self._weight, document["weights"]))
         modes = document.get("training", _inferred_modes(weights, effects, random))
         return SavedProgram(
@@ -134,6 +149,7 @@ class _Parser:
             tuple([of_type(bool, each) for each in modes]),
             of_type(bool, document.get("distinct", False)),
             self._variables(document.get("elements", [])),
+            document,
         )
 
     def _weight(self, given: Any) -> Weight:
@@ -142,6 +158,10 @@ class _Parser:
 
     def _variable(self, given: Any) -> int:
         return position(given, self.count)
+
+    def _number(self, given: Any) -> int:
+        self.numbers.add(target := self._variable(given))
+        return target
 
     def _variables(self, given: Any) -> tuple[int, ...]:
         return tuple(map(self._variable, of_type(list, given)))
@@ -161,10 +181,15 @@ class _Parser:
             pairs = [(scalar(key), self._argument(each)) for key, each in given["dict"]]
             seen = given.get("seen")
             return "dict", tuple(pairs), seen and one_of(("absence", "order"), seen)
-        spec = InputSpec(given["shape"], one_of(DTYPES, given["dtype"]))
+        spec = InputSpec(
+            given["shape"],
+            one_of(DTYPES, given["dtype"]),
+            given.get("name") and brief(given["name"]),
+        )
         targets = [n if n is None else self._variable(n) for n in (given["to"], *given["extents"])]
         if len(targets) > 1 + len(spec.shape):
             raise ValueError("an argument has too many extents")
+        self.numbers.update(n for n in targets[1:] if n is not None)
         return "array", spec, targets[0], tuple(targets[1:])
 
     def _block(self, given: Any) -> tuple[Any, ...]:
@@ -173,25 +198,27 @@ class _Parser:
     def _instruction(self, given: Any) -> tuple[Any, ...]:
         match given["op"]:
             case "stage":
-                for variant in of_type(list, given["variants"])[:1]:
-                    graphs.validate_variant(variant)
                 parts = [self._variables(given[key]) for key in ("inputs", "sizes", "outputs")]
                 flows = _flows(given["flows"], parts[0], parts[2]) if "flows" in given else ()
-                return "stage", graphs.load_segment(given["variants"]), *parts, flows
+                stage = Stage.read(given, parts, self.functions, self.numbers)
+                return "stage", stage.composite, *parts, flows, stage
             case "calculate":
                 operands = tuple(map(self._operand, given["args"]))
                 if any(type(content) is str for _, content in operands):
                     raise TypeError("a calculation gets text")
                 name = one_of(FUNCTIONS, given["function"])
-                return "calculate", name, operands, self._variable(given["to"])
+                return "calculate", name, operands, self._number(given["to"])
             case "read":
-                return "read", self._variable(given["from"]), self._variable(given["to"])
+                return "read", self._variable(given["from"]), self._number(given["to"])
             case "require":
                 name = given["error"] if given["error"] in _ERRORS else "RuntimeError"
                 error = getattr(builtins, name), brief(given["message"], 1000)
                 return "require", self._variable(given["test"]), of_type(bool, given["is"]), *error
             case "move":
                 moves = [(self._variable(a), self._operand(b)) for a, b in given["moves"]]
+                self.numbers.update(
+                    [a for a, (how, b) in moves if how == "value" or b in self.numbers]
+                )
                 return "move", tuple(moves)
             case "if":
                 paths = self._block(given["then"]), self._block(given["else"])
@@ -241,7 +268,8 @@ def run(
         variables[weight.variable] = tensor
     _bind_arguments(program, args, dict(keywords), variables)
     _check_distinct(program, variables)
-    for target in program.element_writes:
+    element_writes = () if rows is None else program.element_writes
+    for target in element_writes:
         if rows.has_parent(variables[target]):
             raise ValueError(
                 f"{_WHO} writes elements of an array, which must not be another's row."
@@ -257,7 +285,7 @@ def run(
     sources = [results.built(("array", source)) for _, source, _ in program.effects]
     for (target, _, keeps_grad_fn), source in zip(program.effects, sources, strict=True):
         variables[target]._assign(source, keep_grad_fn=keeps_grad_fn)
-    for target in program.element_writes:
+    for target in element_writes:
         variables[target]._element_writes += 1
     return result
 
@@ -287,10 +315,17 @@ def _bind_argument(what: str, wanted: Any, given: Any, variables: list[Any]) -> 
     match wanted:
         case "array", spec, target, extents:
             spec.check(_WHO, what, given)
-            values = given, *given._stored.type.shape
-            for n, value in zip((target, *extents), values, strict=False):
+            if target is not None:
+                variables[target] = given
+            for n, size, name in zip(
+                extents, given._stored.type.shape, spec.named_shape, strict=False
+            ):
+                if n is not None and variables[n] is not None and variables[n] != size:
+                    raise ShapeError(
+                        f"{_WHO} got both {variables[n]} and, in {what}, {size} as {name}."
+                    )
                 if n is not None:
-                    variables[n] = value
+                    variables[n] = size
         case "value", value:
             if type(given) is not type(value) or given != value:
                 raise ValueError(f"{_WHO} was saved with {what}={value!r}, but got {given!r}.")
@@ -346,7 +381,7 @@ def _host_op(name: str, operands: list[Any]) -> Any:
 def _run_block(block: Any, kind: type[TensorBase], variables: list[Any]) -> None:
     for instruction in block:
         match instruction:
-            case "stage", op, inputs, sizes, outputs, flows:
+            case "stage", op, inputs, sizes, outputs, flows, _:
                 attributes = (("sizes", tuple([variables[n] for n in sizes])),)
                 results = apply(kind, op, [variables[n] for n in inputs], attributes)
                 for n, result in zip(outputs, results, strict=True):
@@ -401,6 +436,8 @@ class _Results:
         match recipe:
             case "array", operand:
                 return apply(self.kind, identity, [self.value(operand)])
+            case "row", row, _, _ if self.rows is None:
+                return self.built(row)
             case "row", row, base, path:
                 indices = [(self.value(position), self.value(rank)) for position, rank in path]
                 return self.rows.attach(self.built(row), self.built(base), *indices)

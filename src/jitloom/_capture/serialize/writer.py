@@ -1,26 +1,21 @@
-"""Save a function: capture it, sample the sizes of its segments, and write the document."""
+"""Save a function: capture it, and write its program and weights as a document."""
 
 from __future__ import annotations
 
 import builtins
 import dataclasses
-import os
-import random
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from itertools import islice, product
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from types import MethodType
 from typing import Any
 
-from jitloom._capture.capture import capture
 from jitloom._capture.front_end import FrontEnd
 from jitloom._capture.function import ConversionError, StaticFunction, unconverted
 from jitloom._capture.program import instructions as ir
 from jitloom._capture.program.guards import Source
 from jitloom._capture.program.instructions import Array, Block, Edge
-from jitloom._capture.program.numbers import FUNCTIONS, BindingTime, Number
+from jitloom._capture.program.numbers import BindingTime, Number
 from jitloom._capture.program.program import (
     Choice,
     Constant,
@@ -35,51 +30,79 @@ from jitloom._capture.program.program import (
 )
 from jitloom._capture.replay.segments import Segment, partition
 from jitloom._capture.serialize import file_format
-from jitloom._capture.serialize.file_format import Arrays, encode_scalar
-from jitloom._capture.serialize.graphs import Json, encode_variants
-from jitloom._capture.spec import InputSpec, matched, normalised, parameter_names
-from jitloom._capture.tracer.environment import Policy, ValueProfile
+from jitloom._capture.serialize.examples import Signature, captured
+from jitloom._capture.serialize.file_format import Arrays, File, encode_scalar
+from jitloom._capture.serialize.graphs import Json
+from jitloom._capture.serialize.loaded import LoadedModule
+from jitloom._capture.serialize.sampling import sample_sizes
+from jitloom._capture.serialize.stages import StageWriter
+from jitloom._capture.spec import InputSpec, normalised, parameter_names
 from jitloom._engine.backends.base import LOCK
 from jitloom._engine.ir.capture import GraphBreak
-from jitloom._engine.ir.dtypes import dtype_named
-from jitloom._engine.layers.trees import tree_map
-from jitloom._engine.ops import creation
+from jitloom._engine.layers.trees import tree_leaves
 from jitloom._engine.runtime.value import Value, to_numpy
-from jitloom._engine.tensor.base import TensorBase, apply
+from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.generator import GENERATOR
 
-EXAMPLE_SIZES = 224, 64, 32, 12, 4, 2
-"""Tried in turn for the extents that may vary, until the function's ops accept one. The largest
-comes first, since an extent that shrinks to 1 on the way would be taken to be always 1."""
+
+def save(target: Any, file: File, input_spec: Any, default: FrontEnd) -> None:
+    """`default` is the front end of a function that shows none."""
+    file_format.write_file(file, *serialized(target, input_spec, default))
 
 
-def save(target: Any, path: str | os.PathLike[str], input_spec: Any, front_end: FrontEnd) -> None:
-    function, module, own_spec = _unwrapped(target, front_end)
+def serialized(
+    target: Any, input_spec: Any, default: FrontEnd, *, verb: str = "save"
+) -> tuple[dict[str, Json], Arrays]:
+    """The document and its arrays. `input_spec` may be a `Signature`.
+
+    With the `verb` "export", declared gradients are left out.
+    """
+    front_end = _front_end_of(target, input_spec) or default
+    function, module, own_spec = _unwrapped(target, front_end, verb)
     name = getattr(function, "__qualname__", type(function).__name__)
     input_spec = own_spec if input_spec is None else input_spec
+    if input_spec is None and isinstance(function, LoadedModule):
+        return function._program.document, function._arrays()
     if input_spec is None:
-        raise TypeError(f"save needs an input_spec, since {name} has none of its own.")
-    specs = normalised("save", input_spec)
+        raise TypeError(f"{verb} needs an input_spec, since {name} has none of its own.")
+    signature = _signature(verb, input_spec)
     signed = getattr(function, front_end.forward) if function is module else function
     enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, True
     try:
         with LOCK:
-            program = _captured(name, function, specs, front_end)
-            writer = _Writer(program, front_end, module)
-            document = writer.document(specs, parameter_names(signed))
+            program = captured(function, signature, front_end)
+            writer = _Writer(program, front_end, module, has_gradients=verb == "save")
+            return writer.document(signature, parameter_names(signed)), writer.weights.arrays
     except GraphBreak as error:
-        where = f", at {error.where}" if error.where else ""
-        raise ConversionError(f"{name} cannot be saved, because {error}{where}.") from None
+        where, done = f", at {error.where}" if error.where else "", f"{verb.rstrip('e')}ed"
+        message = f"{name} cannot be {done}, because {error}{where}."
+        raise ConversionError(message) from error.__cause__
     finally:
         CONTEXT.grad_enabled = enabled
-    file_format.write_file(path, document, writer.weights.arrays)
 
 
-def _unwrapped(target: Any, front_end: FrontEnd) -> tuple[Any, Any, Any]:
+def _signature(verb: str, input_spec: Any) -> Signature:
+    if isinstance(input_spec, Signature):
+        return input_spec
+    if isinstance(input_spec, dict):
+        specs = normalised(verb, list(input_spec.values()))
+        return Signature([], dict(zip(input_spec, specs, strict=True)))
+    return Signature(normalised(verb, input_spec))
+
+
+def _front_end_of(target: Any, input_spec: Any) -> FrontEnd | None:
+    inner = target.__func__ if isinstance(target, MethodType) else target
+    if isinstance(inner, StaticFunction):
+        return inner._front_end
+    witnesses = [target, getattr(target, "__self__", None), *tree_leaves(input_spec)]
+    return next(filter(None, map(FrontEnd.of, witnesses)), None)
+
+
+def _unwrapped(target: Any, front_end: FrontEnd, verb: str) -> tuple[Any, Any, Any]:
     """The plain function, the module that names its weights, and the specs that it was given."""
     if not callable(target) or isinstance(target, type):
-        raise TypeError(f"save takes a function or a module, but got {target!r}.")
+        raise TypeError(f"{verb} takes a function or a module, but got {target!r}.")
     if isinstance(target, front_end.module):
         kind: Any = type(target)
         converted = [kind.__call__, getattr(kind, front_end.forward)]
@@ -93,32 +116,7 @@ def _unwrapped(target: Any, front_end: FrontEnd) -> tuple[Any, Any, Any]:
     return function, owner if isinstance(owner, front_end.module) else None, spec
 
 
-def _example(spec: Any, size: int, front_end: FrontEnd) -> Any:
-    if not isinstance(spec, InputSpec):
-        return spec
-    shape = tuple([size if extent is None else extent for extent in spec.shape])
-    attributes = ("shape", shape), ("dtype", dtype_named(spec.dtype))
-    return apply(front_end.tensor_class, creation.full, (0,), attributes)
-
-
-def _captured(name: str, function: Any, specs: list[Any], front_end: FrontEnd) -> Program:
-    refusals = []
-    for size in EXAMPLE_SIZES:
-        args = tuple(tree_map(partial(_example, size=size, front_end=front_end), specs))
-        declared = {id(x): spec.dynamic_axes for spec, x in matched(name, "args", specs, args)}
-        for peels in (False, True):
-            policy = Policy(BindingTime.BRANCHED, declared, peels=peels, is_for_saving=True)
-            outcome = capture(function, args, {}, front_end, ValueProfile(), policy)
-            if outcome.program is not None:
-                return outcome.program
-            refusals.append(outcome)
-        if not any(declared.values()):
-            break
-    error = GraphBreak(refusals[0].reason)
-    error.where = refusals[0].where
-    raise error
-
-
+_ARGUMENTS = "args", "keywords"
 _VAGUE_ERRORS = "RuntimeError", "Exception", "BaseException", "object"
 
 
@@ -129,28 +127,37 @@ def _plain(value: Any) -> Json:
 
 
 class _Writer:
-    def __init__(self, program: Program, front_end: FrontEnd, module: Any) -> None:
+    def __init__(
+        self, program: Program, front_end: FrontEnd, module: Any, *, has_gradients: bool
+    ) -> None:
         self.program = program
+        self._stages = StageWriter(has_gradients=has_gradients)
         self.block, _ = partition(program.block, program.live_out())
         self.weights = _Weights(front_end, module)
         self._uses = Counter(map(id, all_parts([program.result])))
         self._has_rows = front_end.has_rows
+        self._named_extents: dict[str | None, Any] = {}
         self._shared: dict[int, int] = {}
         self._numbers: dict[Array | Number, int] = {}
         self._inputs = {source.path: edge for source, edge in program.arrays.items()}
         extents = [n for source, n in program.numbers.items() if source.axis is not None]
-        self._samples = sample_sizes(self.block, extents)
+        self._samples = sample_sizes(self.block, list(dict.fromkeys(extents)))
 
-    def document(self, specs: list[Any], names: list[str]) -> dict[str, Json]:
+    def document(self, signature: Signature, names: list[str]) -> dict[str, Json]:
         program = self.program
         arguments = [
             {"name": names[n] if n < len(names) else f"argument {n}"}
             | self._argument(spec, ("args", n))
-            for n, spec in enumerate(specs)
+            for n, spec in enumerate(signature.args)
+        ]
+        arguments += [
+            {"name": name} | self._argument(spec, ("keywords", name))
+            for name, spec in signature.keywords.items()
         ]
         document = {
             "arguments": arguments,
-            "block": self._block(self.block),
+            "block": [*self._bounds(signature.bounds), *self._block(self.block)],
+            "functions": self._stages.functions,
             "result": self._recipe(program.result),
             "effects": [self._effect(each) for each in program.effects if type(each) is Rebind],
             "elements": [
@@ -163,6 +170,15 @@ class _Writer:
             "distinct": program.compares_arrays,
         }
         return document | {"weights": list(self._weights()), "variables": len(self._numbers)}
+
+    def _bounds(self, bounds: Mapping[str, tuple[int | None, int | None]]) -> Iterator[Json]:
+        for name, (low, high) in bounds.items():
+            for function, word, limit in (("ge", "least", low), ("le", "most", high)):
+                if limit is not None and name in self._named_extents:
+                    test = Number(-1, True, BindingTime.BRANCHED)
+                    compare = ir.HostOp(test, function, (self._named_extents[name], limit))
+                    error = ValueError(f"It was saved for a {name} of at {word} {limit}.")
+                    yield from self._block([compare, ir.Assume(test, True, "", error)])
 
     def _variable(self, variable: Array | Number) -> int:
         return self._numbers.setdefault(variable, len(self._numbers))
@@ -189,9 +205,10 @@ class _Writer:
             return {"value": _plain(spec)}
         edge = self._inputs.pop(path, None)
         extents = edge.array.type.shape if edge else ()
+        self._named_extents |= zip(spec.names, extents, strict=False)
         return {
             **({"name": spec.name} if spec.name else {}),
-            "shape": spec.shape,
+            "shape": spec.named_shape,
             "dtype": spec.dtype,
             "to": edge and self._variable(edge.array),
             "extents": [self._variable(n) if isinstance(n, Number) else None for n in extents],
@@ -200,7 +217,7 @@ class _Writer:
     def _weights(self) -> Iterator[Json]:
         """Those that have been given a variable, so this comes last."""
         for source, (array, _) in self.program.arrays.items():
-            if source.path[0] != "args" and array in self._numbers:
+            if source.path[0] not in _ARGUMENTS and array in self._numbers:
                 found = self.weights.add(self.program.examples[source], source.description)
                 yield found | {"to": self._numbers[array]}
         for variable, number in self._numbers.items():
@@ -224,7 +241,7 @@ class _Writer:
 
     def _effect(self, rebind: Rebind) -> Json:
         target = self.program.arrays[rebind.tensor].array
-        keeps_grad_fn = rebind.tensor.path[0] == "args"
+        keeps_grad_fn = rebind.tensor.path[0] in _ARGUMENTS
         return [self._variable(target), self._operand(rebind.edge), keeps_grad_fn]
 
     def _block(self, block: Block) -> Json:
@@ -241,7 +258,7 @@ class _Writer:
                     "sizes": self._variables(each.sizes),
                     "outputs": self._variables(each.outputs),
                     "flows": _flows(each),
-                    "variants": encode_variants(each, samples),
+                    **self._stages.stage(each, samples),
                 }
             case ir.HostOp(target, function, operands):
                 call = {"function": function, "args": list(map(self._operand, operands))}
@@ -250,7 +267,7 @@ class _Writer:
                 return {"op": "read", "from": variable(each.array), "to": variable(each.target)}
             case ir.Assume():
                 test = {"op": "require", "test": variable(each.condition), "is": each.expected}
-                return test | _error(each.error)
+                return test | _error(each)
             case ir.Moves():
                 moves = [[variable(target), self._operand(origin)] for target, origin in each.moves]
                 return {"op": "move", "moves": moves}
@@ -316,14 +333,22 @@ def _flows(segment: Segment) -> list[list[int] | None]:
     return [None if None in each else sorted(n or 0 for n in each) for each in found]
 
 
-def _error(error: BaseException | None) -> dict[str, str]:
-    if error is None:
-        return {"error": "ValueError", "message": "It was not saved for these sizes or numbers."}
+def _error(assumption: ir.Assume) -> dict[str, str]:
+    if (error := assumption.error) is None:
+        reason = re.sub(r" at .*/", " at ", assumption.reason)
+        return {
+            "error": "ValueError",
+            "message": f"It was not saved for these arguments: {reason}.",
+        }
     bases = type(error).__mro__
     names = [base.__name__ for base in bases if getattr(builtins, base.__name__, None) is base]
     # Our own errors are also the built-in that callers catch, which may come after RuntimeError.
     specific = [name for name in names if name not in _VAGUE_ERRORS]
     return {"error": (specific or names)[0], "message": str(error)}
+
+
+_TABLES = "_items", "_modules", "_parameters", "_buffers"
+"""Where modules keep their members."""
 
 
 class _Weights:
@@ -350,7 +375,9 @@ class _Weights:
 
     def _free_name(self, wanted: str) -> str:
         """Dotted, so that each part can be an attribute of a module."""
-        parts = [each.lstrip("_") or "p" for each in re.findall(r"\w+", wanted) if each != "_items"]
+        parts = [
+            each.lstrip("_") or "p" for each in re.findall(r"\w+", wanted) if each not in _TABLES
+        ]
         name = ".".join(f"{each}_" if hasattr(self._module_class, each) else each for each in parts)
         while any(_collide(name, other) for other in self.arrays):
             name = f"more_{name}" if "more" in self.arrays else f"more.{name}"
@@ -360,101 +387,3 @@ class _Weights:
 def _collide(a: str, b: str) -> bool:
     """An attribute cannot be both an array and a module."""
     return f"{a}.".startswith(f"{b}.") or b.startswith(f"{a}.")
-
-
-MAX_STARTS = 81
-MAX_PATHS = 24
-ITERATIONS = 5
-_READ_INTS = 5, 2, 1, 0
-
-Known = dict[Number, Any]
-"""The numbers on one path. Those that depend on data are None or absent."""
-
-
-def sample_sizes(block: Block, extents: Sequence[Number]) -> dict[Segment, list[tuple[int, ...]]]:
-    """The sizes that each segment may meet, found by running only the host's instructions.
-
-    The most general come first, so that their graphs cover most of the others.
-    """
-    rng = random.Random(0)
-    hint = max([int(each.hint) for each in extents], default=0)
-    starts = list(islice(product((hint, 2, 1), repeat=len(extents)), MAX_STARTS))
-    for _ in range(MAX_STARTS if extents else 0):
-        # Extents that must agree are common, so each start draws from only three sizes.
-        sizes = [rng.choice([1, hint, 2 * hint, *rng.sample(range(2, hint + 9), 2)])]
-        sizes += [rng.randint(2, 9), rng.randint(2, 2 * hint)]
-        starts.append(tuple(rng.choices(sizes, k=len(extents))))
-    met: dict[Segment, dict[tuple[int, ...], None]] = defaultdict(dict)
-    for start in dict.fromkeys(starts):
-        _Paths(met, rng).run(block, [dict(zip(extents, start, strict=True))])
-    return {segment: sorted(found, key=_generality, reverse=True) for segment, found in met.items()}
-
-
-def _generality(sizes: tuple[int, ...]) -> tuple[int, int]:
-    return -sum(abs(size) < 8 for size in sizes), len({size for size in sizes if abs(size) > 1})
-
-
-class _Paths:
-    def __init__(self, met: dict[Segment, dict[tuple[int, ...], None]], rng: random.Random):
-        self.met, self.rng = met, rng
-
-    def run(self, block: Block, paths: list[Known]) -> list[Known]:
-        for each in block:
-            if not paths:
-                break
-            paths = self._after(each, paths)
-            if len(paths) > MAX_PATHS:
-                paths = self.rng.sample(paths, MAX_PATHS)
-        return paths
-
-    def _after(self, instruction: Any, paths: list[Known]) -> list[Known]:
-        match instruction:
-            case Segment():
-                for known in paths:
-                    sizes: Any = tuple(map(known.get, instruction.sizes))
-                    if None not in sizes:
-                        self.met[instruction][sizes] = None
-            case ir.HostOp() | ir.Item():
-                return [found for known in paths for found in _with_result(instruction, known)]
-            case ir.Assume():
-                return _where(paths, instruction.condition, instruction.expected)
-            case ir.Moves():
-                moves = [(a, b) for a, b in instruction.moves if type(a) is Number]
-                for known in paths:
-                    known.update([(a, _value(known, b)) for a, b in moves])
-            case ir.If(condition=condition):
-                taken = self.run(instruction.then, _where(paths, condition, True))
-                return taken + self.run(instruction.otherwise, _where(paths, condition, False))
-            case ir.Loop(condition=condition):
-                ended: list[Known] = []
-                for _ in range(ITERATIONS):
-                    paths = self.run(instruction.body, paths)
-                    ended += map(dict, paths)
-                    paths = self.run(instruction.back_edge, _where(paths, condition, True))
-                return ended
-        return paths
-
-
-def _value(known: Known, operand: Any) -> Any:
-    return known.get(operand) if type(operand) is Number else operand
-
-
-def _where(paths: list[Known], condition: Number, outcome: bool) -> list[Known]:
-    fitting = [known for known in paths if known.get(condition) in (None, outcome)]
-    return [known | {condition: outcome} for known in fitting]
-
-
-def _with_result(instruction: ir.HostOp | ir.Item, known: Known) -> list[Known]:
-    target = instruction.target
-    known[target] = None
-    if isinstance(instruction, ir.HostOp):
-        given = [known.get(each) for each in instruction.operands if type(each) is Number]
-        if None not in given or instruction.function == "choose":
-            try:
-                operands = [_value(known, each) for each in instruction.operands]
-                known[target] = FUNCTIONS[instruction.function](*operands)
-            except (ArithmeticError, LookupError, ValueError):
-                return []
-    if known[target] is None and type(target.hint) is int:
-        return [known | {target: value} for value in _READ_INTS]
-    return [known]

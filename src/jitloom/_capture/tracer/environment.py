@@ -96,6 +96,10 @@ class Policy:
     """Whether the first iteration of a loop is captured on its own."""
     is_for_saving: bool = False
     """A saved graph has no function to fall back on, and is never captured again."""
+    extent_names: dict[tuple[int, int], str] = field(default_factory=dict)
+    """By the identity of a tensor and an axis. Declared extents of one name are equal."""
+    may_specialize: bool = False
+    """Whether even a saved graph fixes an extent whose value Python needs."""
 
     @property
     def finds_counters(self) -> bool:
@@ -521,7 +525,9 @@ def _extent(env: Environment, real: TensorBase, source: Source, axis: int, size:
     if policy.binding_time is None:
         return size
     if axis in policy.declared.get(id(real), dynamic_axes(real)):
-        return env.recorder.number(max(size, policy.min_hint), BindingTime.BRANCHED)
+        binding_time = policy.binding_time if policy.is_for_saving else BindingTime.BRANCHED
+        name = policy.extent_names.get((id(real), axis))
+        return env.recorder.extent(max(size, policy.min_hint), binding_time, name)
     return env.recorder.number(size, policy.binding_time) if has_changed and size > 1 else size
 
 

@@ -36,6 +36,7 @@ from jitloom._capture.program.numbers import (
     numbers_in,
     replace_numbers,
 )
+from jitloom._capture.tracer.shape_env import ShapeEnv
 from jitloom._engine.ir.autodiff import WithGradient
 from jitloom._engine.ir.call import Call, call_for
 from jitloom._engine.ir.capture import GraphBreak
@@ -77,6 +78,9 @@ def _site_of(code: CodeType, line: int) -> Site | None:
 class BlockBuilder:
     def __init__(self, is_for_saving: bool, item_hint: int) -> None:
         self.is_for_saving, self.item_hint = is_for_saving, item_hint
+        self.may_specialize = not is_for_saving
+        self._shapes = ShapeEnv()
+        self._extents: dict[str, Number] = {}
         self.block: Block = []
         self.frames: list[CallFrame] = []
         """The interpreter's call stack, outermost first."""
@@ -130,6 +134,16 @@ class BlockBuilder:
         self.has_numbers = True
         return Number(self.next_index(), hint, binding_time)
 
+    def extent(self, hint: int, binding_time: BindingTime, name: str | None) -> Number:
+        """For one that the user has called dynamic. Those of one name are one number."""
+        if name is not None and name in self._extents:
+            return self._extents[name]
+        number = self.number(hint, binding_time)
+        if self.is_for_saving:
+            self._shapes.add_extent(number)
+            self._known[self._shapes.of(number)] = number
+        return number if name is None else self._extents.setdefault(name, number)
+
     def calculate(self, name: str, *operands: Any) -> Any:
         """One of `FUNCTIONS`: its result, or a `Number` if only a replay will know that."""
         function = FUNCTIONS[name]
@@ -138,7 +152,12 @@ class BlockBuilder:
             return function(*operands)
         if (simpler := _simplified(name, operands)) is not None:
             return simpler
-        key = name, *[id(each) if type(each) is Number else repr(each) for each in operands]
+        key: Any = name, *[id(each) if type(each) is Number else repr(each) for each in operands]
+        symbolic = self._shapes.operands(operands) if self.is_for_saving else None
+        value = None if symbolic is None else self._shapes.evaluate(name, symbolic)
+        if isinstance(value, int):
+            return value
+        key = key if value is None else value
         if key in self._known:
             return self._known[key]
         binding_time = max(each.binding_time for each in numbers)
@@ -156,6 +175,8 @@ class BlockBuilder:
         if is_rounded and binding_time is BindingTime.VARYING:
             hint = max(hint, self.item_hint)  # it may well be a size, which 1 would fix
         result = self.number(hint, binding_time)
+        if symbolic is not None:
+            self._shapes.define(result, name, symbolic, value)
         self._definitions[result] = HostOp(result, name, operands)
         self.emit(self._definitions[result])
         if name != "choose":  # which is also applied, before a loop, to what the loop changes
@@ -191,8 +212,15 @@ class BlockBuilder:
             return bool(condition)
         if (outcome := self.known(condition)) is not None:
             return outcome
+        if self._is_oblivious_to(condition):
+            return bool(condition.hint)
         is_guarded = condition.binding_time is BindingTime.GUARDED
         return self.guard_bool(condition) if is_guarded else condition
+
+    def _is_oblivious_to(self, condition: Number) -> bool:
+        if not self.is_for_saving or condition.binding_time is BindingTime.VARYING:
+            return False
+        return any(hasattr(frame.function, "_is_size_oblivious") for frame in self.frames)
 
     def guard_bool(self, value: Host) -> bool:
         """The truth of `value` in this call, with a guard that a replay finds the same."""
@@ -214,7 +242,8 @@ class BlockBuilder:
             return value
         if value.binding_time is BindingTime.VARYING:
             raise GraphBreak("Python needs the value of a number that depends on data")
-        if self.is_for_saving:
+        is_guarded_test = type(value.hint) is bool and value.binding_time is BindingTime.GUARDED
+        if not (self.may_specialize or is_guarded_test):
             raise GraphBreak("Python needs the value of an extent that may vary")
         test = "same" if type(value.hint) is float else "eq"
         self.guard_bool(self.calculate(test, value, value.hint))

@@ -27,6 +27,7 @@ class Trace(Internal, ABC):
         self.modes = modes()
         """The thread's modes at the start of the capture."""
         self.recorder = Recorder(policy.is_for_saving, policy.item_hint)
+        self.recorder.may_specialize |= policy.may_specialize
         self.frames = self.recorder.frames
         self.effects = SideEffects(front_end)
         self.recorder.draw, self.recorder.will_mutate = self._draw, self.effects.will_mutate

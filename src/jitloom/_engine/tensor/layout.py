@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from jitloom._engine.errors import AxisError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops.indexing import WHOLE, Key
-from jitloom._engine.purity import intrinsic
+from jitloom._engine.purity import intrinsic, size_oblivious
 
 _cached = lru_cache(maxsize=4096)
 
@@ -65,6 +65,7 @@ def is_descending(strides: Sequence[int]) -> bool:
 
 
 @_cached
+@size_oblivious
 def is_dense(shape: Shape, strides: Shape, order: Shape | None = None) -> bool:
     steps = zip(shape, strides, dense(shape, True, order).strides, strict=True)
     return 0 in shape or all(extent == 1 or own == wanted for extent, own, wanted in steps)
@@ -84,6 +85,7 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 @_cached
+@size_oblivious
 def dense_like(operand: Layout) -> Layout | None:
     """The layout of an element-wise result, which keeps its operand's order of axes."""
     shape, strides, _, is_known = operand
@@ -95,6 +97,7 @@ def dense_like(operand: Layout) -> Layout | None:
     return dense(shape, is_known, order)
 
 
+@size_oblivious
 def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
     """None if no strides can say it: an axis of `new` would cross a gap."""
     if is_dense(old, strides):

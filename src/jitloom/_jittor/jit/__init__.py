@@ -10,4 +10,4 @@ from jitloom._capture.directives import (
 from jitloom._capture.function import ConversionError, FallbackWarning, RetraceWarning
 from jitloom._capture.spec import InputSpec
 from jitloom._jittor.jit.front_end import to_static
-from jitloom._jittor.jit.saving import SavedModule, load, save
+from jitloom._jittor.jit.saving import SavedModule, export, load, save

@@ -276,6 +276,10 @@ class _PyTorch(FrontEnd):
 
         return {"_orig_mod": property(unconverted), "_load_from_state_dict": load}
 
+    def weights(self, module: Module) -> dict[str, tuple[Any, bool]]:
+        named = (*module.named_parameters(), *module.named_buffers())
+        return {name: (x, x.requires_grad) for name, x in named}
+
     def __reduce__(self) -> str:
         return "PYTORCH"
 

@@ -14,6 +14,7 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops.indexing import LOOKUP, WHOLE, Key
 from jitloom._engine.ops.products import parse_equation
+from jitloom._engine.purity import size_oblivious
 from jitloom._engine.tensor.layout import (
     Layout,
     axis_order,
@@ -57,6 +58,7 @@ def _may_be_reordered(layout: Layout) -> bool:
     return not (is_descending(strides) or (is_known and is_dense(shape, strides)))
 
 
+@size_oblivious
 def has_channels_last(x: Tensor, ranks: Sequence[int] = (4, 5)) -> bool:
     layout = x._layout
     if layout is None or len(layout.shape) not in ranks or 0 in layout.strides:

@@ -84,6 +84,7 @@ class Tensor(TensorMethods):
     __dict__ = property(_UserAttributes, _set_user_attributes)
     _tracks_by_default = False
     _saves_storages = True
+    _front_end_path = "jitloom.torch._compat.compile:PYTORCH"
 
     _pairs: Tensor | None = None
     """The real tensor that `view_as_complex` made it of."""

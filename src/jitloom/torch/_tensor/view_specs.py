@@ -15,6 +15,7 @@ from jitloom._engine.errors import AxisError, ShapeError
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.ops import indexing, manipulation, shapes
 from jitloom._engine.ops.indexing import WHOLE, Key, resolve
+from jitloom._engine.purity import size_oblivious
 from jitloom._engine.tensor import layout as _layout
 from jitloom._engine.tensor.layout import Layout, axis_among
 from jitloom._engine.tensor.view_ops import ViewSpec
@@ -71,6 +72,7 @@ def _reshape_to(new: Layout) -> ViewSpec:
     return (shapes.reshape, (("shape", new.shape),)), new
 
 
+@size_oblivious
 def _resolved(old: Shape, new: Shape) -> Shape:
     """`new`, with its -1 worked out."""
     count, known = math.prod(old), [extent for extent in new if extent != -1]
@@ -146,6 +148,7 @@ def movedim(old: Layout, source: Shape, destination: Shape) -> ViewSpec:
 
 
 @_cached
+@size_oblivious
 def expand(old: Layout, wanted: Shape) -> ViewSpec:
     spare = len(wanted) - len(old.shape)
     extents, steps = (1,) * spare + old.shape, (0,) * spare + old.strides

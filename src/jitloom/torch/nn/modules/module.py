@@ -73,6 +73,7 @@ class Module(HookTables):
     forward: Callable[..., Any] = _undefined_forward
     call_super_init = False
     _version = 1
+    _front_end_path = "jitloom.torch._compat.compile:PYTORCH"
     _compiled_call_impl: Callable[..., Any] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
