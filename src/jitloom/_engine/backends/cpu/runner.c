@@ -12,6 +12,7 @@
 #define SCRATCH_BYTES (16 << 20) /* only the pages that a kernel touches are ever mapped */
 #define MAX_ARGUMENTS 16384
 #define MAX_GUESTS 1024
+#define MAX_SHARES 256
 #define CHUNKS_PER_THREAD 8
 #define SPIN_NANOSECONDS 200000
 #define SLICE_NANOSECONDS 250000000 /* how long Python's thread may go without seeing a signal */
@@ -32,15 +33,16 @@ typedef struct {
     atomic_llong is_cancelled;
 } progress_t;
 
-/* Chunks are claimed from both ends: the caller's from the front and the workers' from the back,
- * so a thread tends to meet the data that it touched in the previous kernel. */
+/* Each thread has a share of the chunks, which it takes in order. So it tends to meet the data that
+ * it touched in the previous kernel, and those that it has prefetched. Then it steals others' last. */
+typedef struct { _Alignas(64) atomic_ullong ends; } share_t; /* the first chunk left, and above it the end */
 static struct {
-    kernel_t *kernel;
-    int64_t tasks, chunks;
-    int64_t args[MAX_ARGUMENTS];
     _Alignas(64) atomic_llong unclaimed;
-    atomic_llong front, back;
+    kernel_t *kernel;
+    int64_t tasks, chunks, sharers;
     _Alignas(64) atomic_llong unfinished;
+    share_t shares[MAX_SHARES];
+    int64_t args[MAX_ARGUMENTS];
 } job;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -53,6 +55,8 @@ static void *caller_scratch;
 typedef struct { void (*parallel)(void (*member)(void *), void *data, unsigned threads, unsigned flags); int64_t threads; } team_t;
 static team_t team;
 static atomic_int is_in_team;
+
+static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -68,13 +72,26 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
+static int64_t take_chunk(int is_caller) {
+    static atomic_int numbered;
+    static _Thread_local int number;
+    if (!is_caller && !number) number = ++numbered;
+    const int64_t own = is_caller || job.sharers == 1 ? 0 : 1 + (number - 1) % (job.sharers - 1);
+    for (int64_t at = own;; at = (at + 1) % job.sharers) {
+        atomic_ullong *const ends = &job.shares[at].ends;
+        for (unsigned long long seen = *ends; (uint32_t)seen < seen >> 32;)
+            if (atomic_compare_exchange_weak(ends, &seen, at == own ? seen + 1 : seen - (1ull << 32)))
+                return at == own ? (uint32_t)seen : (seen >> 32) - 1;
+    }
+}
+
 /* The job cannot change between a successful claim and the end of that chunk. */
-static int run_one_chunk(void *scratch, int from_front) {
+static int run_one_chunk(void *scratch, int is_caller) {
     long long left = atomic_load(&job.unclaimed);
     do {
         if (left <= 0) return 0;
     } while (!atomic_compare_exchange_weak(&job.unclaimed, &left, left - 1));
-    const int64_t chunk = from_front ? job.front++ : --job.back;
+    const int64_t chunk = take_chunk(is_caller);
     job.kernel(job.args, chunk * job.tasks / job.chunks, (chunk + 1) * job.tasks / job.chunks, scratch);
     job.unfinished--;
     return 1;
@@ -129,8 +146,13 @@ static void wake_workers(int threads) {
 }
 
 static void dispatch(kernel_t *kernel, int64_t tasks, int64_t chunks, int threads) {
-    job.kernel = kernel, job.tasks = tasks, job.chunks = chunks;
-    job.front = 0, job.back = chunks, job.unfinished = chunks;
+    const int64_t sharers = min(min(threads, MAX_SHARES), chunks);
+    for (int64_t n = 0; n < sharers; n++) {
+        const uint64_t first = (n * chunks + sharers - 1) / sharers, end = ((n + 1) * chunks + sharers - 1) / sharers;
+        atomic_store_explicit(&job.shares[n].ends, first | end << 32, memory_order_relaxed);
+    }
+    atomic_store_explicit(&job.unfinished, chunks, memory_order_relaxed);
+    job.kernel = kernel, job.tasks = tasks, job.chunks = chunks, job.sharers = sharers;
     job.unclaimed = chunks;
     wake_workers(threads);
 }
@@ -153,8 +175,6 @@ static inline int64_t resolve(const int64_t *pair, const int64_t *frame, progres
     return pair[1] + (source >= 0 ? frame[source] : source == LITERAL ? 0
                       : source == IN_FRAME ? (int64_t)frame : (int64_t)progress);
 }
-
-static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static const int64_t *command_at(const int64_t *first, int64_t number) {
     while (number--) first += 5 + 2 * first[2];
