@@ -20,6 +20,7 @@ from jitloom._engine.backends.cpu.launch import (
     Prepackable,
     Strided,
     Unpack,
+    is_dense,
     library_source,
     microkernel,
     output_arguments,
@@ -43,7 +44,9 @@ BLOCK_K = 256
 """In steps of the micro-kernel."""
 PACK_N = 64
 PACKED_M = 8
-SKINNY_M = 48
+SKINNY_M = 64
+MIN_SKINNY_RUN = 16
+"""In steps, of the elements of K that lie side by side in the lhs."""
 MAX_MERGED = 64
 
 
@@ -86,12 +89,7 @@ class PackRhs(Pack):
         return size_of(rhs.batch) * self.steps * ceildiv(size_of(rhs.free), tile) * tile
 
     def inverse(self, size: Index) -> Unpack | None:
-        covered: Index = 1
-        for extent, stride in sorted(chain(*self.rhs), key=lambda axis: hint(axis[1])):
-            if stride != covered:
-                return None
-            covered *= extent
-        return partial(_unpack_rhs, self.kernel) if covered == size else None
+        return partial(_unpack_rhs, self.kernel) if is_dense(chain(*self.rhs), size) else None
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
         rhs = self.rhs
@@ -184,9 +182,11 @@ class Gemm(Prepackable):
     @property
     def _may_be_skinny(self) -> bool:
         m = size_of(self.lhs.free)
-        is_dense = len(self.lhs.k) == 1 and not (self._packs_lhs or self.skips_padding)
+        if self._packs_lhs or self.skips_padding or not self.lhs.k:
+            return False
+        has_runs = hint(self.lhs.k[-1][0]) >= MIN_SKINNY_RUN * self.kernel.k_group
         is_single = self.streams_rhs and len(self.starts) == 2 and not self.lhs.batch
-        return is_single and is_dense and not (isinstance(m, int) and m > SKINNY_M)
+        return is_single and has_runs and not (isinstance(m, int) and m > SKINNY_M)
 
     @property
     def _steps(self) -> Index:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias, cast
@@ -188,6 +188,16 @@ def output_arguments(result: Buffer, epilogue: Launch | None) -> list[LaunchArgu
 
 def size_of(axes: Strided) -> Index:
     return product(extent for extent, _ in axes)
+
+
+def is_dense(axes: Iterable[tuple[Index, Index]], size: Index) -> bool:
+    """Whether these extents and strides reach each of `size` elements once."""
+    covered: Index = 1
+    for extent, stride in sorted(axes, key=lambda axis: hint(axis[1])):
+        if stride != covered:
+            return False
+        covered *= extent
+    return covered == size
 
 
 def by_stride(axes: Sequence[Axis], strides: dict[Axis, Index]) -> list[Axis]:

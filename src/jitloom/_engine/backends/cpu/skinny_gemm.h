@@ -1,7 +1,7 @@
 /* A GEMM of few rows, whose speed is that at which its packed rhs streams from memory.
  *
  * The panels are read once and in order, in blocks that fit the first-level cache. While the strips
- * pass over one block, they prefetch every line of the next. The K of the lhs must be dense. */
+ * pass over one block, they prefetch every line of the next. The lhs is read in place. */
 
 #define BLOCK_STEPS ((index_t)(16384 / (TILE_N * sizeof(real))))
 
@@ -26,13 +26,16 @@ INLINE void multiply_block(const int rows, const factor_t *lhs, const index_t *r
 INLINE void skinny_gemm(const index_t *args, index_t begin, index_t end, void *scratch) {
     const gemm_t call = read_gemm(args);
     const index_t height = call.rows.size, k_size = call.lhs_k.size / K_GROUP, strips = ceil_div(height, TILE_M);
+    const index_t run = call.lhs_k.pairs[2 * call.lhs_k.rank - 2] / K_GROUP; /* steps that lie side by side */
     real *sums = scratch, *own_panel = sums + SKINNY_M * TILE_N;
     index_t row_at[SKINNY_M], k_at[BLOCK_STEPS * K_GROUP];
     list_offsets(call.rows, 0, height, row_at);
     for (index_t n0 = begin * TILE_N; n0 < end * TILE_N; n0 += TILE_N) {
         const index_t width = index_minimum(TILE_N, call.columns.size - n0);
-        for (index_t k0 = 0; k0 < k_size; k0 += BLOCK_STEPS) {
-            const index_t steps = index_minimum(BLOCK_STEPS, k_size - k0);
+        const factor_t *lhs;
+        for (index_t k0 = 0, steps, in_run = 0; k0 < k_size; k0 += steps, in_run -= steps, lhs += steps * K_GROUP) {
+            if (!in_run) in_run = run, lhs = call.all_lhs[0] + offset_at(call.lhs_k, k0 * K_GROUP);
+            steps = index_minimum(BLOCK_STEPS, in_run);
             const real *panel = call.packed ? call.packed + n0 * k_size + k0 * TILE_N : own_panel;
             if (!call.packed) {
                 const int k_is_dense = list_offsets(call.rhs_k, k0 * K_GROUP, steps * K_GROUP, k_at);
@@ -41,7 +44,7 @@ INLINE void skinny_gemm(const index_t *args, index_t begin, index_t end, void *s
             prefetch_t next = {(const char *)(panel + BLOCK_STEPS * TILE_N), ceil_div(TILE_N * sizeof(real), strips)};
             for (index_t m = 0, left = strips; left; left--, next.at += steps * next.advance) {
                 const index_t count = (u32_t)(height - m) / (u32_t)left;
-#define CASE(rows) case rows: multiply_block(rows, call.all_lhs[0] + k0 * K_GROUP, row_at + m, (const vec *)panel, steps, next, k0 == 0, (vec *)(sums + m * TILE_N)); break
+#define CASE(rows) case rows: multiply_block(rows, lhs, row_at + m, (const vec *)panel, steps, next, k0 == 0, (vec *)(sums + m * TILE_N)); break
                 switch (count) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); }
                 m += count;
             }

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jitloom._engine.backends.cpu.host import thread_count
 from jitloom._engine.backends.cpu.launch import (
@@ -14,7 +17,9 @@ from jitloom._engine.backends.cpu.launch import (
     LaunchArgument,
     Pack,
     Prepackable,
+    Unpack,
     by_stride,
+    is_dense,
     library_source,
     microkernel,
     output_arguments,
@@ -36,6 +41,7 @@ from jitloom._engine.ir.sizes import as_size
 
 MAX_CHANNELS = 1024
 MAX_PATCHES = 72
+MAX_TRANSFORMS = 3
 BLOCK_FILTERS = 64
 BLOCK_CHANNELS = 64
 K_PATCHES = 64
@@ -78,14 +84,17 @@ class Shape(NamedTuple):
     def patches(self, patch: int) -> Index:
         return self.samples * ceildiv(self.height, patch) * ceildiv(self.width, patch)
 
-    def best_patch(self) -> int | None:
+    def best_patch(self, is_packed: bool) -> int | None:
         """The side of the patches that cost least, in multiply-adds, or None for a direct sum."""
         pairs, lanes = hint(self.channels * self.filters), hint(self.channels + self.filters)
 
         def cost(patch: int) -> int:
-            # A point of a patch costs about 16 for each channel, and one of a filter about 12.
+            # A point of a patch costs about 16 for each channel, and one of a filter about 12,
+            # of which half is packing.
             patches = hint(self.patches(patch))
-            return (patch + 2) ** 2 * ((patches + 12) * pairs + 16 * patches * lanes)
+            return (patch + 2) ** 2 * (
+                (patches + (6 if is_packed else 12)) * pairs + 16 * patches * lanes
+            )
 
         direct = 9 * (hint(self.patches(1)) + 12) * pairs
         patch = min((2, 4), key=cost)
@@ -108,6 +117,8 @@ class TransformFilters(Pack):
     channels: Index
     filters: Index
     weights: Operand
+    has_points: bool
+    """If not, it has only the taps, which take no more room than the weights."""
 
     @property
     def tasks(self) -> Index:
@@ -116,15 +127,37 @@ class TransformFilters(Pack):
     @property
     def size(self) -> Index:
         steps = minimum(self.channels, BLOCK_CHANNELS) + 1
-        return self.tasks * ((self.patch + 2) ** 2 + 9) * steps * tile_n(FLOAT32)
+        return self.tasks * (self.has_points * (self.patch + 2) ** 2 + 9) * steps * tile_n(FLOAT32)
+
+    def inverse(self, size: Index) -> Unpack | None:
+        axes = zip((self.filters, self.channels, 3, 3), self.weights.rest, strict=True)
+        return _unpack_filters if not self.has_points and is_dense(axes, size) else None
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
         return Launch(
             _source("forward", "transform_filters", self.patch),
-            [result, self.channels, self.filters, *self.weights.arguments(reads[0])],
+            [
+                result,
+                int(self.has_points),
+                self.channels,
+                self.filters,
+                *self.weights.arguments(reads[0]),
+            ],
             tasks=self.tasks,
             work=self.size * 8,
         )
+
+
+def _unpack_filters(arguments: Sequence[int], packed: Any, plain: Any) -> None:
+    (_, channels, filters, start, *strides), tile = arguments, tile_n(FLOAT32)
+    steps = [4 * stride for stride in strides]
+    weights = np.ndarray((filters, channels, 3, 3), np.uint32, plain, 4 * start, steps)
+    corners = itertools.product(range(0, filters, tile), range(0, channels, BLOCK_CHANNELS))
+    for number, (first, c0) in enumerate(corners):
+        part = weights[first : first + tile, c0 : c0 + BLOCK_CHANNELS]
+        offset = 4 * tile * (number * 9 * (min(channels, BLOCK_CHANNELS) + 1) + 2)  # past its norms
+        taps = np.ndarray((3, 3, part.shape[1], tile), np.uint32, packed, offset)
+        part[...] = taps.transpose(3, 2, 0, 1)[: len(part)]
 
 
 @dataclass(frozen=True)
@@ -142,7 +175,14 @@ class Winograd(Prepackable):
         return -(-hint(self.shape.patches(self.patch)) // self._block())
 
     def prepack_call(self) -> Pack | None:
-        return TransformFilters(self.patch, self.shape.channels, self.shape.filters, self.weights)
+        shape, has_points = self.shape, self._has_points
+        patch = self.patch if has_points else 2  # the taps are the same for both
+        return TransformFilters(patch, shape.channels, shape.filters, self.weights, has_points)
+
+    @property
+    def _has_points(self) -> bool:
+        """Whether the filters' points serve so many blocks that they are worth storing."""
+        return self.repeats > MAX_TRANSFORMS
 
     @property
     def epilogue_space(self) -> tuple[Index, ...]:
@@ -155,17 +195,22 @@ class Winograd(Prepackable):
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
         (image, weights), transformed = reads[:2], reads[2] if reads[2:] else 0
         block, across = self._block(), ceildiv(self.shape.filters, BLOCK_FILTERS)
+        count = ceildiv(self.shape.patches(self.patch), block) * across
+        # The parts of one task transform their patches only once.
+        parts = max(min(hint(across), hint(count) // thread_count()), 1)
+        while parts > 1 and -(-hint(count) // parts) % thread_count() and hint(count) < 8 * parts:
+            parts -= 1
         return Launch(
             _source("forward", "winograd_conv", self.patch),
             [
                 microkernel(FLOAT32),
                 *(transformed, *output_arguments(result, epilogue), block),
-                *(int(self.skips_padding), *self.shape),
+                *(int(self.skips_padding), int(self._has_points), parts, *self.shape),
                 *self.image.arguments(image),
                 *self.weights.arguments(weights),
                 *(epilogue.arguments if epilogue else ()),
             ],
-            tasks=ceildiv(self.shape.patches(self.patch), block) * across,
+            tasks=ceildiv(count, parts),
             work=product(self.shape) * 3,
         )
 
@@ -243,7 +288,7 @@ def as_winograd(contraction: Contraction, layouts: Layouts) -> Node | None:
     )
     groups = samples, positions[:1], positions[1:], channels, contraction.n
     shape = Shape(*(volume(axes) for axes in groups))
-    patch = shape.best_patch()
+    patch = shape.best_patch(is_forward and rhs.is_weight)
     if patch is None or any(as_size(n) > MAX_CHANNELS for n in (shape.channels, shape.filters)):
         return None
     if not is_forward and hint(shape.patches(patch)) < MIN_GRADIENT_PATCHES:

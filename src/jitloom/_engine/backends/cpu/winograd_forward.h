@@ -13,37 +13,52 @@ INLINE block_t *block_at(const real *blocks, index_t channels, index_t number) {
 }
 
 /* One block of channels of the panel that starts at filter `first`. `taps` is a workspace. */
-static void transform_panel(weights_t weights, index_t channels, index_t filters, index_t first, index_t c0,
-                            real *points, block_t *block, vec taps[][3][3][TILE_VECTORS]) {
-    const index_t by_filter[] = {filters, weights.filter_stride}, point_stride = filter_point_stride(channels);
+static void pack_taps(weights_t weights, index_t channels, index_t filters, index_t first, index_t c0, block_t *block, vec taps[][9][TILE_VECTORS]) {
+    const index_t by_filter[] = {filters, weights.filter_stride};
     const index_t by_tap[] = {channels, weights.channel_stride, 3, weights.tap_strides[0], 3, weights.tap_strides[1]};
     const index_t count = index_minimum(BLOCK_CHANNELS, channels - c0);
     index_t tap_at[9 * BLOCK_CHANNELS];
     const int is_dense = list_offsets((axes_t){3, 9 * channels, by_tap}, 9 * c0, 9 * count, tap_at);
     pack_block(weights.origin, (axes_t){1, filters, by_filter}, first, index_minimum(TILE_N, filters - first),
                tap_at, 9 * count, is_dense, (real *)taps, 0);
-    for (index_t c = 0; c < count; c++)
-        for (int v = 0; v < TILE_VECTORS; v++, points += WIDTH)
-            BOTH_AXES(3, SIDE, taps[c][i][j][v], filter_transform(x, y), *(vec *)(points + (i * SIDE + j) * point_stride) = y[j]);
     norms_t norms[TILE_VECTORS] = {0};
     vec *to = (vec *)block->taps;
     ROLLED for (int tap = 0; tap < 9; tap++)
         for (index_t c = 0; c < count; c++)
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) add_to_norms(norms + v, *to++ = taps[c][tap / 3][tap % 3][v]);
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) add_to_norms(norms + v, *to++ = taps[c][tap][v]);
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++) block->norms[v] = norms[v];
 }
 
-/* Arguments: the result, channels, filters, weights_t. A task is one `transform_panel`. */
+/* One row of the points of a block of `count` channels. A row is few enough to stay in cache. */
+static void transform_taps(const block_t *block, index_t count, int row, real *points, index_t point_stride) {
+    const index_t tap = count * TILE_VECTORS;
+    const int is_inner = row > 0 && row < SIDE - 1;
+    const real at = !is_inner ? 0 : row % 2 ? AT[row / 2] : -AT[row / 2 - 1];
+    const vec *from = (const vec *)block->taps + (row == SIDE - 1) * 6 * tap, scale = SPLAT(SCALE[row]);
+    for (const vec *end = from + tap; from < end; from++, points += WIDTH) {
+        vec x[3], y[SIDE];
+        UNROLLED for (int j = 0; j < 3; j++) x[j] = from[j * tap];
+        if (is_inner)
+            UNROLLED for (int j = 0; j < 3; j++) x[j] = FMA(SPLAT(at), from[(3 + j) * tap], FMA(SPLAT(at * at), from[(6 + j) * tap], x[j]));
+        UNROLLED for (int j = 0; j < 3; j++) x[j] *= scale;
+        filter_transform(x, y);
+        UNROLLED for (int j = 0; j < SIDE; j++) *(vec *)(points + j * point_stride) = y[j];
+    }
+}
+
+/* Arguments: the result, whether it has the points too, channels, filters, weights_t. A task is one block. */
 INLINE void transform_filters(const index_t *args, index_t begin, index_t end, void *scratch) {
     real *transformed = (real *)*args++;
-    const index_t channels = *args++, filters = *args++, down = ceil_div(channels, BLOCK_CHANNELS);
-    const index_t size = POINTS * filter_point_stride(channels);
+    const index_t has_points = *args++, channels = *args++, filters = *args++, down = ceil_div(channels, BLOCK_CHANNELS);
+    const index_t point_stride = filter_point_stride(channels), size = has_points * POINTS * point_stride;
     const real *blocks = transformed + ceil_div(filters, TILE_N) * down * size;
     const weights_t weights = READ(weights_t, args);
     for (index_t task = begin; task < end; task++) {
-        transform_panel(weights, channels, filters, task / down * TILE_N, task % down * BLOCK_CHANNELS,
-                        scratch, block_at(blocks, channels, task), (void *)((real *)scratch + size));
-        __builtin_memcpy(transformed + task * size, scratch, size * sizeof(real));
+        const index_t c0 = task % down * BLOCK_CHANNELS;
+        block_t *block = block_at(blocks, channels, task);
+        pack_taps(weights, channels, filters, task / down * TILE_N, c0, block, scratch);
+        for (int row = 0; has_points && row < SIDE; row++)
+            transform_taps(block, index_minimum(BLOCK_CHANNELS, channels - c0), row, transformed + task * size + row * SIDE * point_stride, point_stride);
     }
 }
 
@@ -165,13 +180,14 @@ static void conv_direct(microkernel_t *microkernel, int skips_padding, const ima
 }
 
 /* Arguments: the micro-kernel, the transformed filters or 0, result, epilogue, patches in a block, whether
- * the image skips its padding, shape_t, image_t, weights_t, and then the epilogue's own. A task is a block of patches and BLOCK_FILTERS filters. */
+ * the image skips its padding, whether those filters have their points, the parts in a task, shape_t, image_t,
+ * weights_t, and then the epilogue's own. A part is a block of patches and BLOCK_FILTERS filters. */
 INLINE void winograd_conv(const index_t *args, index_t begin, index_t end, void *scratch) {
     microkernel_t *const microkernel = (microkernel_t *)*args++;
     const real *transformed = (const real *)args[0];
     output_t output = {(real *)args[1], (epilogue_t *)args[2]};
-    const index_t block = args[3], skips_padding = args[4];
-    args += 5;
+    const index_t block = args[3], skips_padding = args[4], has_filter_points = transformed && args[5], parts = args[6];
+    args += 7;
     const shape_t shape = READ(shape_t, args);
     const image_t image = READ(image_t, args);
     const weights_t weights = READ(weights_t, args);
@@ -182,15 +198,16 @@ INLINE void winograd_conv(const index_t *args, index_t begin, index_t end, void 
     const index_t pitch = ceil_div(index_minimum(shape.channels, BLOCK_CHANNELS), LINE) * LINE;
     const index_t point_stride = block * pitch | LINE, acc_stride = block * TILE_N | LINE;
     real *points = scratch, *acc = points + down * POINTS * point_stride, *own_panels = acc + POINTS * acc_stride;
-    real *own_blocks = own_panels + POINTS * panel_size, *workspace = own_blocks + down * 9 * panel_size;
+    real *own_blocks = own_panels + SIDE * panel_size, *workspace = own_blocks + down * 9 * panel_size;
     real (*results)[PATCH][PATCH][BLOCK_FILTERS] = (void *)(workspace + 9 * BLOCK_CHANNELS * TILE_N);
     unproven_t *unproven = (void *)(results + block);
     stats_t *patch_stats = (void *)(unproven + block * PATCH * PATCH);
     i32_t *numbers = (void *)(patch_stats + block);
-    const index_t all_points = ceil_div(shape.filters, TILE_N) * down * POINTS * panel_size;
+    const index_t all_points = has_filter_points * ceil_div(shape.filters, TILE_N) * down * POINTS * panel_size;
     index_t row_at[TILE_M];
     for (index_t r = 0; r < TILE_M; r++) row_at[r] = r * pitch;
 
+    begin *= parts, end = index_minimum(end * parts, ceil_div(patches, block) * across);
     for (index_t task = begin; task < end; task++) {
         const index_t first = task / across * block, count = index_minimum(block, patches - first);
         const index_t n0 = task % across * BLOCK_FILTERS, width = index_minimum(BLOCK_FILTERS, shape.filters - n0);
@@ -205,20 +222,24 @@ INLINE void winograd_conv(const index_t *args, index_t begin, index_t end, void 
         for (index_t n = 0; n < width; n += TILE_N) {
             const real *blocks = transformed ? (real *)block_at(transformed + all_points, shape.channels, (n0 + n) / TILE_N * down) : own_blocks;
             for (index_t d = 0; d < down; d++) {
-                const real *panel = transformed ? transformed + ((n0 + n) / TILE_N * down + d) * POINTS * panel_size : own_panels;
                 const index_t steps = index_minimum(BLOCK_CHANNELS, shape.channels - d * BLOCK_CHANNELS);
                 const run_t run = {0, steps};
-                strip_t strip = {0, row_at, &run, &run + 1, 1, 0, TILE_N, d == 0, {0, prefetch_advance(count)}, {0, TILE_M * K_UNROLL * sizeof(real)}};
-                if (!transformed)
-                    transform_panel(weights, shape.channels, shape.filters, n0 + n, d * BLOCK_CHANNELS,
-                                    own_panels, block_at(own_blocks, shape.channels, d), (void *)workspace);
-                for (int point = 0; point < POINTS; point++, panel += panel_size)
+                block_t *const taps = block_at(blocks, shape.channels, d);
+                const real *panel = transformed + ((n0 + n) / TILE_N * down + d) * POINTS * panel_size;
+                /* What comes from memory is the next point's panel, or else the next block's taps. */
+                const index_t advance = has_filter_points ? prefetch_advance(count) : ceil_div(9 * prefetch_advance(count), POINTS);
+                strip_t strip = {0, row_at, &run, &run + 1, 1, 0, TILE_N, d == 0, {0, advance}, {0, TILE_M * K_UNROLL * sizeof(real)}};
+                if (!transformed) pack_taps(weights, shape.channels, shape.filters, n0 + n, d * BLOCK_CHANNELS, taps, (void *)workspace);
+                for (int point = 0; point < POINTS; point++, panel += panel_size) {
+                    if (!has_filter_points && point % SIDE == 0) transform_taps(taps, steps, point / SIDE, own_panels, panel_size), panel = own_panels;
+                    const real *next = has_filter_points ? panel + panel_size : (real *)taps + (POINTS + point) * 9 * panel_size / POINTS;
                     for (index_t t = 0; t < count; t += TILE_M) {
                         strip.lhs = points + (d * POINTS + point) * point_stride + t * pitch;
                         strip.lhs_prefetch.at = (const char *)(strip.lhs + point_stride);
-                        prefetch_panel(&strip, panel + panel_size, t, steps);
+                        prefetch_panel(&strip, next, t, steps);
                         microkernel(count - t, &strip, panel, acc + point * acc_stride + t * TILE_N);
                     }
+                }
             }
             for (index_t at = 0; at < count * TILE_N; at += WIDTH) {
                 real *to = results[at / TILE_N][0][0] + n + at % TILE_N;
