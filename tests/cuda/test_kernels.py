@@ -14,6 +14,7 @@ from jitloom import nn, torch
 from jitloom._engine.compiler.loop_passes import simt_schedule
 from jitloom._engine.runtime.executable import OBSERVERS
 from jitloom._engine.runtime.flush import clear_plans
+from jitloom.quantization import quantize
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
@@ -222,6 +223,12 @@ def blocked_attention(data):
     return [y, *jt.grad(y * y, operands)]
 
 
+def quantized(data, scheme, weight_only):
+    jt.seed(2)
+    model = quantize(nn.Sequential(nn.Linear(128, 48)), scheme, weight_only=weight_only)
+    return [model(data.normal(rows, 128)) for rows in (1, 20)]
+
+
 def each_of(program, *arguments):
     return [(program, *each) for each in arguments]
 
@@ -283,6 +290,7 @@ GROUPS = {
     ],
     "loops and transforms": [(loops,), (per_sample,), (sparse_updates,), (regions,)],
     "spectra, matrices and attention": [(spectra,), (matrices,), (blocked_attention,)],
+    "quantised products": each_of(quantized, ("int8", False), ("int8", True), ("int4", True)),
     "libraries": [(program, dtype) for program in (products, convolutions) for dtype in FLOATS],
 }
 

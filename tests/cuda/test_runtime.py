@@ -12,13 +12,14 @@ from emulated_gpu.cudnn import CONVERTING_MATH, DEFAULT_MATH, FMA_MATH, TENSOR_O
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitloom as jt
-from jitloom import nn
+from jitloom import nn, torch
 from jitloom._engine.backends import device_named
 from jitloom._engine.backends.cuda import driver as libraries
 from jitloom._engine.backends.cuda import exchange, memory, nvrtc
 from jitloom._engine.backends.cuda.driver import driver
 from jitloom._engine.errors import CompileError, DeviceError, OutOfMemoryError
 from jitloom._engine.ir.dtypes import FLOAT32
+from jitloom._engine.tensor.flushing import LIVE_TENSORS
 
 MB = 1 << 20
 REMEDY = r'pip install "\.\[cuda\]"'
@@ -83,19 +84,43 @@ def test_threads_use_the_gpu_at_once(emulated_gpu):
             assert_array_equal(results, [np.maximum(a @ a, k) @ a for k in range(8)])
 
 
-def test_a_graph_captures_no_transfer_of_another_thread(emulated_gpu, monkeypatch):
+def after_an_event(device, stored):
+    with pytest.MonkeyPatch.context() as patch:  # as if the capture began just after this flush
+        patch.setattr(type(LIVE_TENSORS), "flush_all", lambda _: None)
+        (event := torch.cuda.Event()).record()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(event.synchronize).result()
+    return stored
+
+
+OTHER_THREADS_WORK = {
+    "read": lambda device, stored: stored,
+    "upload": lambda device, _: device.upload(ramp(5), FLOAT32),
+    "synchronize": lambda device, stored: device.synchronize() or stored,
+    "event": after_an_event,
+}
+
+
+@pytest.mark.parametrize("work", OTHER_THREADS_WORK)
+def test_a_graph_captures_no_work_of_another_thread(work, emulated_gpu, monkeypatch):
     begin, copies = emulated_gpu.driver.cuStreamBeginCapture, []
     device = device_named("cuda")
     stored = device.upload(ramp(5), FLOAT32)
+
+    def work_and_read():
+        return device.read(OTHER_THREADS_WORK[work](device, stored), FLOAT32, 5)
+
     with ThreadPoolExecutor(1) as pool:
 
-        def begin_and_read(stream, mode):
+        def begin_and_let_it_work(stream, mode):
             begin(stream, mode)
             if not copies:
-                copies.append(pool.submit(device.read, stored, FLOAT32, 5))
+                copies.append(pool.submit(work_and_read))
+                emulated_gpu.lock.release()  # a real driver would let the other thread in
                 wait(copies, timeout=0.3)
+                emulated_gpu.lock.acquire()
 
-        monkeypatch.setattr(emulated_gpu.driver, "cuStreamBeginCapture", begin_and_read)
+        monkeypatch.setattr(emulated_gpu.driver, "cuStreamBeginCapture", begin_and_let_it_work)
         a = jt.array(ramp(6, 6))
         for _ in range(8):
             ((a @ a).maximum(1) @ a).sync()

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
 from jitloom._engine.backends import device_named, gpu_count
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.cuda import driver
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.errors import OutOfMemoryError as OutOfMemoryError
@@ -160,13 +161,17 @@ class Event:
 
     def record(self, stream: Stream | None = None) -> None:
         LIVE_TENSORS.flush_all()
-        self._marker = driver.Event(driver.driver(), timed=self._is_timed).record()
+        with LOCK:
+            self._marker = driver.Event(driver.driver(), timed=self._is_timed).record()
 
     def query(self) -> bool:
-        return self._marker is None or self._marker.query()
+        if self._marker is None:
+            return True
+        driver.driver()  # this thread may be new to the GPU
+        return self._marker.query()
 
     def synchronize(self) -> None:
-        if self._marker is not None:
+        if self._marker is not None and not self.query():
             self._marker.wait()
 
     def wait(self, stream: Stream | None = None) -> None:

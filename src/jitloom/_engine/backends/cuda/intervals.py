@@ -31,7 +31,8 @@ Ranges: TypeAlias = tuple[Interval, ...]
 
 MAX_RANGES = 4
 MAX_NODES = 1024
-MAX_MEASURED_ELEMENTS = 1 << 24
+MAX_MEASURED_ELEMENTS = 1 << 20
+"""Measuring more would cost the host more than the wait does."""
 
 
 def ranges_of(array: NDArray[Any], dtype: DType) -> Ranges:
