@@ -57,6 +57,8 @@ def update_of_rows():
 
 
 NEEDING = {
+    "batch_matvecs": lambda: normal(3, 2, 130) @ normal(3, 130, 16),
+    "append_in_place": lambda: jt.concat([normal(4, 5, 16).sync(), normal(4, 1, 16)], 1),
     "sparse_updates": update_of_rows,
     "fuse_attention": lambda: nn.softmax(normal(20, 8) @ normal(8, 30), 1) @ normal(30, 8),
     "merge_sums": sum_of_sums,

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
 from sys import getrefcount
 from time import perf_counter
 from typing import Any, TypeAlias
@@ -30,8 +32,9 @@ from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.graph import Order
-from jitloom._engine.ir.node import ArrayType, Node
+from jitloom._engine.ir.node import ArrayType, Node, concrete_type
 from jitloom._engine.ir.sizes import SizeCache
+from jitloom._engine.ops.manipulation import concat
 from jitloom._engine.runtime.collectives import (
     ExpectedCollective,
     collective_outputs,
@@ -67,6 +70,7 @@ class Segment:
         self.arrays = [x for x in operands if type(x) is Array and x not in made]
         self.numbers = [x for x in operands if type(x) is Number]
         self.sizes = list(dict.fromkeys(size for op in self.ops for size in op.sizes()))
+        self.size_positions = {size: n for n, size in enumerate(self.sizes)}
         self.collectives = [op for op in self.ops if op.call.start is not None]
         self.inputs: list[Variable] = [*self.arrays, *self.numbers]
         self.reads = [*self.inputs, *self.sizes]
@@ -245,9 +249,26 @@ class SegmentRunner:
         ]
         """The inputs that might be donated, and the reference count of each that allows it."""
         self._executable = Executable(segment.call_graph, device, SizeCache(MAX_PLANS))
+        self._fixed_extents: list[int] = []
+        self._types = [
+            (self._shape_getter(x.type.shape), x.type.dtype, x.type.weak) for x in segment.outputs
+        ]
         self._bindings: BoundedCache[Any, Binding] = BoundedCache(MAX_BINDINGS)
         self._latest: tuple[object, Any] = None, None
         self._unsupported: BoundedCache[tuple[int, ...], str] = BoundedCache(MAX_BINDINGS)
+
+    def _shape_getter(self, shape: Sequence[Any]) -> Callable[[list[int]], tuple[int, ...]]:
+        """It picks from the segment's sizes, followed by `_fixed_extents`."""
+        positions, sizes = [], self.segment.sizes
+        for extent in shape:
+            if type(extent) is Number:
+                positions.append(self.segment.size_positions[extent])
+            else:
+                positions.append(len(sizes) + len(self._fixed_extents))
+                self._fixed_extents.append(extent)
+        if len(positions) > 1:
+            return itemgetter(*positions)
+        return lambda known: tuple([known[n] for n in positions])
 
     def run(
         self, values: list[Value], numbers: list[Any], sizes: tuple[int, ...], state: RunState
@@ -311,16 +332,27 @@ class SegmentRunner:
     ) -> Binding:
         start, segment, size_of = perf_counter(), self.segment, self.segment.size_of(sizes)
         with self.tracing_at(sizes):
-            bound = self._executable.plan(sizes, orders + ((),) * len(segment.numbers), donated)
+            orders += ((),) * len(segment.numbers)
+            bound = self._executable.plan(sizes, orders, donated, partial(self._upcoming, sizes))
         bound.load()
         collectives = [
             expected_collective(call_at(op.call, size_of), op.site, self.device)
             for op in segment.collectives
         ]
-        types = [with_sizes(array.type, size_of) for array in segment.outputs]
+        known = [*sizes, *self._fixed_extents]
+        types = [concrete_type(shape(known), dtype, weak) for shape, dtype, weak in self._types]
         layouts = list(zip(range(len(types)), types, bound.plan.orders, strict=True))
         self.clock.seconds += perf_counter() - start
         return Binding(bound, layouts, collectives, donated)
+
+    def _upcoming(self, sizes: tuple[int, ...]) -> Iterator[list[int]]:
+        """A segment that appends to an input will not see these sizes again."""
+        growing = {x for x in self.segment.arrays if isinstance(x.type, DynamicType)}
+        for op in self.segment.ops:
+            is_kept = op.call.op is concat and op.outputs[0] in self.segment.outputs
+            if is_kept and type(op.operands[0]) is Edge and op.operands[0].array in growing:
+                yield [size + (size > 1) for size in sizes]
+                return
 
 
 def refresh_racing_readers(

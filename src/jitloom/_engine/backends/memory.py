@@ -38,6 +38,9 @@ class Memory:
         *("is_pinned", "packed", "unpacks"),
     )
 
+    is_shared = False
+    """Whether it may hold several values, so that nothing may overwrite it. See cpu/append.py."""
+
     # Most memory never sets these, and so never pays for them. See cpu/prepack.py.
     is_pinned: bool
     """Whether others know its address, so that its bytes must stay there."""

@@ -55,7 +55,9 @@ def _device_pass(name: str) -> Pass:
 PASSES = [
     # On a `Graph`
     Pass("drop_empty_work", simplify.drop_empty_work, None),
+    _device_pass("append_in_place"),
     _device_pass("fuse_attention"),
+    _device_pass("batch_matvecs"),
     Pass("merge_sums", simplify.merge_sums),
     Pass("sparse_updates", sparse_updates.sparse_updates),
     Pass("accumulate_in_place", simplify.accumulate_in_place),

@@ -315,6 +315,7 @@ def _exclusive_memory(storage: Storage, strides: Sequence[int]) -> Memory:
         is_on_host(storage.stored)
         and storage.stored.order == _memory_order(type.shape, tuple(strides))
         and references([storage.stored]) == 1
+        and not storage.stored.memory.is_shared
         and (
             storage.stored.memory is storage.home
             if storage.home

@@ -110,16 +110,21 @@ class FusedAttention(LibraryCall):
             return Shifted((call.writes if word.is_result else call.reads)[word.number], word.start)
 
         arguments = list(map(resolved, self.arguments))
-        return Launch(_source(self.function), arguments, self.tasks, self.multiplications)
+        return Launch(
+            float_tiles_source("attention.h", self.function),
+            arguments,
+            self.tasks,
+            self.multiplications,
+        )
 
 
 @cache
-def _source(function: str) -> KernelSource:
+def float_tiles_source(file: str, function: str) -> KernelSource:
     prelude = vector_prelude(instruction_set().lanes, "cpu/vector_math.h")
     prelude += microkernel_prelude(FLOAT32, BLOCK_KEYS=BLOCK_KEYS)
     prelude += defines(element="f32_t", vec_bits="i32")
     prelude += "#define TYPED(op) op##_f32\n#undef UNROLLED\n"  # tiles.h has its own
-    return calling(function, prelude + header("cpu/tiles.h", "cpu/attention.h"))
+    return calling(function, prelude + header("cpu/tiles.h", f"cpu/{file}"))
 
 
 def fuse_attention(graph: Graph) -> Graph:

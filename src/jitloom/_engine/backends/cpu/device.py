@@ -7,6 +7,7 @@ from typing import Any
 
 from jitloom._engine.backends.base import HostDevice, HostKernel, Plan
 from jitloom._engine.backends.cpu import callbacks, thin_contractions
+from jitloom._engine.backends.cpu.append import append_in_place
 from jitloom._engine.backends.cpu.attention import FusedAttention, fuse_attention
 from jitloom._engine.backends.cpu.collectives import CollectiveCommands, collective_launch
 from jitloom._engine.backends.cpu.fft import claim_fourier
@@ -14,6 +15,7 @@ from jitloom._engine.backends.cpu.gemm import merge_gemms
 from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.cpu.launch import TILE_M, CpuLibraryCall, Launch, nest_launch
 from jitloom._engine.backends.cpu.matrices import matrix_kernel
+from jitloom._engine.backends.cpu.matvec import batch_matvecs
 from jitloom._engine.backends.cpu.plan import CpuPlan
 from jitloom._engine.backends.cpu.plan_cache import stored_or_planned
 from jitloom._engine.backends.cpu.prepack import clear_prepack_cache, prepack
@@ -53,7 +55,15 @@ class CpuDevice(HostDevice):
             claim_row_op=_claim_row_op,
             reduction_splits=_reduction_splits,
             graph_passes={
-                each.__name__: each for each in (fuse_attention, merge_gemms, prepack, partial_sort)
+                each.__name__: each
+                for each in (
+                    append_in_place,
+                    fuse_attention,
+                    batch_matvecs,
+                    merge_gemms,
+                    prepack,
+                    partial_sort,
+                )
             },
             cache_line=CACHE_LINE,
             gemm_tile_rows=TILE_M,

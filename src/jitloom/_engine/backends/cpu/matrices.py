@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jitloom._engine.backends.base import HostKernel
 from jitloom._engine.backends.compiled import LITERAL
 from jitloom._engine.backends.cpu.host import thread_count
@@ -213,7 +215,9 @@ def _prepared(
         words += (1 + each, 0) if isinstance(each, _Slot) else (LITERAL, each)
     outputs = [(-1, capacity_for(math.prod(x.shape) * x.dtype.itemsize)) for x in results]
     frame = f"{1 + operands + len(results)}q"
-    buffer = CommandBuffer(words, [(2, source)], frame, 0, outputs, [], [], cancellable=1)
+    buffer = CommandBuffer(
+        np.array(words, np.int64), [(2, source)], frame, 0, outputs, [], [], cancellable=1
+    )
     return runner.prepare(buffer, runner.link(buffer.kernels), partial(_report, name, source))
 
 

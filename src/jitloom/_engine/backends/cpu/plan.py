@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from jitloom._engine.backends.base import Run
 from jitloom._engine.backends.compiled import LITERAL, CompiledPlan, report_timings
+from jitloom._engine.backends.cpu.append import Append
 from jitloom._engine.backends.cpu.host import thread_count
 from jitloom._engine.backends.cpu.launch import Launch, Pack, Unpack
 from jitloom._engine.backends.cpu.prepack import Prepack
@@ -43,33 +46,62 @@ class CommandTemplate:
     prepacks: list[PrepackTemplate]
     checks: list[tuple[int, str]]
     cancellable: int
+    appends: list[tuple[int, Index, Index]]
+    """For each output that extends the input which `outputs` names: its number, and their bytes."""
 
     @cached_property
-    def _evaluate(self) -> Callable[[Sequence[int]], list[int]]:
-        outputs = [nbytes for _, nbytes in self.outputs]
-        prepacks = [each for *_, numbers in self.prepacks for each in numbers]
-        return compile_sizes([*self.words, self.arena_bytes, *outputs, *prepacks])
+    def at(self) -> Callable[[Sequence[int]], CommandBuffer]:
+        """A decoder binds new sizes for each token, so all that is fixed is worked out once."""
+        symbols = {n: word for n, word in enumerate(self.words) if isinstance(word, Expr)}
+        fixed = np.array([0 if n in symbols else x for n, x in enumerate(self.words)], np.int64)
+        positions, distinct = np.array([*symbols], np.intp), dict[Index, int]()
 
-    def at(self, sizes: Sequence[int]) -> CommandBuffer:
-        values = self._evaluate(sizes)
-        words, rest = values[: len(self.words)], iter(values[len(self.words) :])
-        arena_bytes = next(rest)
-        outputs = [(position, capacity_for(next(rest))) for position, _ in self.outputs]
-        prepacks = []
-        for number, name, position, inverse, symbolic in self.prepacks:
-            nbytes, tasks, offset, *given = [next(rest) for _ in symbolic]
-            key, unpack = f"{name}{given}", partial(inverse, given) if inverse else None
-            prepacks.append(Prepack(number, key, position, unpack, nbytes, tasks, offset))
-        return CommandBuffer(
-            words,
-            self.kernels,
-            self.frame,
-            arena_bytes,
-            outputs,
-            prepacks,
-            self.checks,
-            self.cancellable,
-        )
+        def number(size: Index) -> int:
+            return distinct.setdefault(size, len(distinct))
+
+        picks, arena = np.array([*map(number, symbols.values())], np.intp), number(self.arena_bytes)
+        outputs = [(position, number(nbytes)) for position, nbytes in self.outputs]
+        output_sizes = {n for _, n in outputs}
+        appends = [
+            (n, self.outputs[n][0], number(old), number(new)) for n, old, new in self.appends
+        ]
+        prepacks = [
+            (each, [*map(number, each[-1])]) if _is_symbolic(each[-1]) else _prepack(*each)
+            for each in self.prepacks
+        ]
+        evaluate = compile_sizes([*distinct])
+
+        def at(sizes: Sequence[int]) -> CommandBuffer:
+            values, words = evaluate(sizes), fixed.copy()
+            if symbols:
+                words[positions] = np.array(values, np.int64)[picks]
+            capacities = {n: capacity_for(values[n]) for n in output_sizes}
+            return CommandBuffer(
+                words,
+                self.kernels,
+                self.frame,
+                values[arena],
+                [(position, capacities[n]) for position, n in outputs],
+                [
+                    x if type(x) is Prepack else _prepack(*x[0][:-1], [values[n] for n in x[1]])
+                    for x in prepacks
+                ],
+                self.checks,
+                self.cancellable,
+                [(n, position, values[old], values[new]) for n, position, old, new in appends],
+            )
+
+        return at
+
+
+def _is_symbolic(sizes: list[Index]) -> bool:
+    return any(isinstance(size, Expr) for size in sizes)
+
+
+def _prepack(*template: Any) -> Prepack:
+    number, name, position, inverse, (nbytes, tasks, offset, *given) = template
+    unpack = partial(inverse, given) if inverse else None
+    return Prepack(number, f"{name}{given}", position, unpack, nbytes, tasks, offset)
 
 
 class CpuPlan(CompiledPlan):
@@ -101,16 +133,32 @@ class CpuPlan(CompiledPlan):
     def template(self) -> CommandTemplate:
         words, kernels, prepacks = self._encoded()
         overwrites = map(self.program.overwrites_input, self.program.kernels)
+        outputs = [(self.overwritten(each), each.nbytes) for each in self.program.outputs]
+        appends = []
+        for old, new in self._extensions():
+            position, number = (self.program.memory.places[each].number for each in (old, new))
+            if all(position != overwritten for overwritten, _ in outputs):
+                outputs[number] = position, new.nbytes
+                appends.append((number, old.nbytes, new.nbytes))
         return CommandTemplate(
             words,
             kernels,
             f"{self.frame.format}{2 * len(self._slots)}q{8 * cursor_slots(self.program)}x",
             self.program.memory.arena_bytes,
-            [(self.overwritten(each), each.nbytes) for each in self.program.outputs],
+            outputs,
             prepacks,
             [(check.origin, check.what) for check in self.checks],
             next((n for n, does in enumerate(overwrites) if does), len(self.launches)),
+            appends,
         )
+
+    def _extensions(self) -> Iterator[tuple[Buffer, Buffer]]:
+        """Each input that is appended to, and the output that results."""
+        program = self.program
+        for call in (kernel.extern for kernel in program.kernels):
+            is_kept = call and isinstance(call.primitive, Append) and call.buffer in program.outputs
+            if call and is_kept and call.reads[0] in program.inputs:
+                yield call.reads[0], call.buffer
 
     def _encoded(self) -> tuple[list[Index], list[tuple[int, KernelSource]], list[PrepackTemplate]]:
         words: list[Index] = [thread_count(), len(self.launches)]

@@ -11,13 +11,17 @@ import ctypes
 import os
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from jitloom._engine.backends.base import CheckFailure, Commit, Run
 from jitloom._engine.backends.compiled import header
+from jitloom._engine.backends.cpu.append import appended, unshared
 from jitloom._engine.backends.cpu.prepack import Prepack
 from jitloom._engine.backends.cpu.toolchain import CBuilder
 from jitloom._engine.backends.kernel_cache import KernelSource
@@ -33,8 +37,6 @@ UNFINISHED, FINISHED, FAULTED, CANCELLED, NO_SCRATCH = range(5)
 HALTED = -1
 """In place of a failed check's number: a command that runs in Python has not succeeded."""
 
-Linked: TypeAlias = list[tuple[int, int]]
-"""Which address goes in which word of a command buffer. Each keeps its library loaded."""
 Report: TypeAlias = Callable[[list[int]], None]
 """While runs are observed, it gets each command's time."""
 
@@ -46,8 +48,17 @@ class Progress(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for name in _NAMES.split())
 
 
+class Linked(NamedTuple):
+    """Which address goes in which word of a command buffer."""
+
+    positions: NDArray[np.intp]
+    addresses: NDArray[np.int64]
+    handles: object
+    """They keep the kernels' libraries loaded."""
+
+
 class CommandBuffer(NamedTuple):
-    words: list[int]
+    words: NDArray[np.int64]
     """What runner.c reads, but for the addresses of its kernels."""
     kernels: list[tuple[int, KernelSource]]
     """Which kernel's address goes in which word."""
@@ -55,12 +66,14 @@ class CommandBuffer(NamedTuple):
     """The frame's `struct` format. It ends in an address and a task count for each prepack."""
     arena_bytes: int
     outputs: list[tuple[int, int]]
-    """For each, the input that it overwrites or else -1, and the capacity that it needs."""
+    """For each, the input that it overwrites or extends, or else -1; and its capacity."""
     prepacks: list[Prepack]
     checks: list[tuple[int, str]]
     """The origin of each, and what it checks."""
     cancellable: int
     """How many commands come before the first that overwrites an input. All checks do."""
+    appends: Sequence[tuple[int, int, int, int]] = ()
+    """The number of each output that extends an input, that input's, and the bytes of the two."""
 
 
 class Runner:
@@ -80,16 +93,21 @@ class Runner:
         """Compiles what is missing."""
         addresses = self.builder.build([*(source for _, source in kernels), self._source])
         self.entry = self.entry or addresses[self._source]
-        return [(position, addresses[source]) for position, source in kernels]
+        positions = np.array([position for position, _ in kernels], np.intp)
+        found = np.array([addresses[source] for _, source in kernels], np.int64)
+        return Linked(positions, found, addresses)
 
     def prepare(self, buffer: CommandBuffer, linked: Linked, report: Report) -> Run:
         run = _BoundBuffer(self, buffer, linked, report).run
         # A brief run is one native call on memory that it holds, so a handler cannot disturb it.
-        is_brief = not buffer.prepacks and not any(_costs(buffer.words))
+        is_brief = not buffer.prepacks and not any(_costs(buffer.words.data))
         return run if is_brief else partial(SIGNALS.deferred, run, may_interrupt=True)
 
 
-def _costs(words: list[int]) -> Iterator[int]:
+_struct = lru_cache(maxsize=256)(struct.Struct)
+
+
+def _costs(words: Sequence[int]) -> Iterator[int]:
     position = 2
     for _ in range(words[1]):
         yield words[position + 1]
@@ -101,17 +119,16 @@ class _BoundBuffer:
 
     def __init__(self, runner: Runner, buffer: CommandBuffer, linked: Linked, report: Report):
         assert runner.entry is not None
-        words = buffer.words.copy()
-        for position, address in linked:
-            words[position] = address
-        self.enter, self.words = _ENTRY(runner.entry), struct.pack(f"{len(words)}q", *words)
+        buffer.words[linked.positions] = linked.addresses
+        self.enter, self.words = _ENTRY(runner.entry), buffer.words.tobytes()
         self.runner, self.buffer, self.linked, self.report = runner, buffer, linked, report
         self.pool, self.arena = runner.pool, runner.arena
-        self.pack_frame = struct.Struct(buffer.frame).pack
+        self.pack_frame = _struct(buffer.frame).pack
         self.arena_bytes, self.outputs = buffer.arena_bytes, buffer.outputs
-        self.prepacks = buffer.prepacks
-        self.overwritten = [position for position, _ in buffer.outputs if position >= 0]
-        self.commands = buffer.words[1]
+        self.prepacks, self.appends = buffer.prepacks, buffer.appends
+        self.overwritten = {position for position, _ in buffer.outputs if position >= 0}
+        self.overwritten.difference_update([each[1] for each in buffer.appends])
+        self.commands = int(buffer.words[1])
 
     def run(self, inputs: list[Any], commit: Commit) -> None:
         """Small plans spend most of their time here, where even an empty loop shows."""
@@ -123,6 +140,10 @@ class _BoundBuffer:
         while (arena := self.arena.memory) is None or self.arena_bytes > arena.block.capacity:
             del arena
             self.arena.address(self.arena_bytes)
+        if self.overwritten:
+            for position in self.overwritten:
+                if inputs[position].is_shared:
+                    inputs[position] = unshared(inputs[position])
         frame, given = [arena.address], inputs
         if self.prepacks:
             given, slots, held = self._prepacked(inputs, arena.address)
@@ -133,6 +154,10 @@ class _BoundBuffer:
             memory = self.pool.take(capacity) if position < 0 else inputs[position]
             results.append(memory)
             frame.append(memory.address)
+        if self.appends:
+            for number, position, old, new in self.appends:
+                results[number] = memory = appended(inputs[position], old, new)
+                frame[number - len(results)] = memory.address
         if self.prepacks:
             frame += slots
             given += held
@@ -183,7 +208,7 @@ class _BoundBuffer:
 
     def _pack(self, prepack: Prepack, source: Memory, packed: Memory) -> None:
         """Ahead of the run, so that only one weight at a time is held twice."""
-        words, position = self.buffer.words, prepack.position
+        words, position = self.buffer.words.data, prepack.position
         tasks_slot, end = words[position + 3], position + 5 + 2 * words[position + 2]
         command = struct.pack("2q", words[0], 1) + self.words[8 * position : 8 * end]
         frame = (ctypes.c_int64 * (tasks_slot + 1))()
@@ -217,10 +242,11 @@ class _PendingMemory(Memory):
     Its address and block are unset until they are first read, which waits for that run.
     """
 
-    __slots__ = ("_result",)
+    __slots__ = ("_result", "is_shared")
 
     def __init__(self, result: Memory) -> None:
         self._result, self.pool, self.prepacked = result, result.pool, None
+        self.is_shared = result.is_shared
         self.__del__ = partial(id, result)  # what owns the block is what the finaliser holds
 
     def __getattr__(self, name: str) -> Any:
@@ -237,7 +263,7 @@ class BackgroundRun:
         self, resume: Callable[[], None], progress: Progress, buffer: CommandBuffer, needs: object
     ) -> None:
         self._resume, self._progress, self._needs = resume, progress, needs
-        self._cancellable, self._commands = buffer.cancellable, buffer.words[1]
+        self._cancellable, self._commands = buffer.cancellable, int(buffer.words[1])
         self._may_overwrite: bool = progress.commands_begun > buffer.cancellable
         self._one_at_a_time = threading.Lock()
         self._arrived = threading.Event()

@@ -1,0 +1,76 @@
+/* A batch of tall matrices, each times a few vectors, as in attention for a decoder's newest tokens.
+ *
+ * A matrix's rows are contiguous, and whole vectors wide. It is read once for its group of vectors.
+ * A task is one split of one matrix's rows. */
+
+#define SUM_BLOCK 64 /* the rows that are summed before the total is touched, which bounds the error */
+#define PREFETCH_ROWS 16
+
+/* The arguments are the result, the vectors, the matrices, and the numbers below, in this order. */
+typedef struct {
+    real *result;
+    const real *vectors, *matrix;
+    index_t group, rows, width, pitch, splits;
+    index_t batch, first, last;
+} task_t;
+
+INLINE task_t task_at(const index_t *args, index_t number) {
+    task_t task = {(real *)args[0], (const real *)args[1], (const real *)args[2], args[3], args[4], args[5], args[6], args[7]};
+    args += 8;
+    const axes_t batches = read_axes(&args);
+    const index_t share = ceil_div(task.rows, task.splits * LANES) * LANES;
+    task.batch = number % batches.size, task.matrix += offset_at(batches, task.batch);
+    task.first = number / batches.size * share, task.last = index_minimum(task.first + share, task.rows);
+    return task;
+}
+
+/* result[batch][vector][row] = matrix[batch][row][k] * vectors[batch][vector][k] */
+INLINE void row_dots(const index_t *args, index_t begin, index_t end, void *scratch) {
+    for (index_t number = begin; number < end; number++) {
+        const task_t t = task_at(args, number);
+        for (index_t row = t.first; row < t.last; row += LANES)
+            for (index_t n = t.batch * t.group; n < (t.batch + 1) * t.group; n++) {
+                const index_t count = index_minimum(LANES, t.last - row);
+                vec sums[LANES] = {0};
+                for (index_t k = 0; k < t.width; k += LANES) {
+                    const vec x = load_f32(t.vectors + n * t.width + k);
+                    const real *from = t.matrix + row * t.pitch + k;
+                    UNROLLED for (int l = 0; l < LANES; l++) {
+                        if (n == t.batch * t.group) __builtin_prefetch(from + PREFETCH_ROWS * t.pitch);
+                        sums[l] = FMA(load_f32(from), x, sums[l]);
+                        from += l + 1 < count ? t.pitch : 0;
+                    }
+                }
+                load_tile(sums, (const real *)sums, LANES, LANES);
+                UNROLLED for (int half = LANES / 2; half; half /= 2)
+                    UNROLLED for (int l = 0; l < half; l++) sums[l] += sums[l + half];
+                store_lanes(t.result + n * t.rows + row, sums[0], count);
+            }
+    }
+}
+
+INLINE void add_rows(const int vectors, const real *from, index_t pitch, const real *weights, index_t count, int prefetches, real *to) {
+    vec sums[4] = {0};
+    for (index_t n = 0; n < count; n++, from += pitch)
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            if (prefetches) __builtin_prefetch(from + PREFETCH_ROWS * pitch + v * LANES);
+            sums[v] = FMA(load_f32(from + v * LANES), splat_f32(weights[n]), sums[v]);
+        }
+    UNROLLED for (int v = 0; v < vectors; v++) store_f32(to + v * LANES, load_f32(to + v * LANES) + sums[v]);
+}
+
+/* result[split][batch][vector][column] = vectors[batch][vector][row] * matrix[batch][row][column] */
+INLINE void row_sums(const index_t *args, index_t begin, index_t end, void *scratch) {
+    for (index_t number = begin; number < end; number++) {
+        const task_t t = task_at(args, number);
+        real *const result = __builtin_memset(t.result + number * t.group * t.width, 0, t.group * t.width * sizeof(real));
+        for (index_t row = t.first; row < t.last; row += SUM_BLOCK)
+            for (index_t n = 0; n < t.group; n++) {
+                const real *weights = t.vectors + (t.batch * t.group + n) * t.rows + row, *from = t.matrix + row * t.pitch;
+                const index_t count = index_minimum(SUM_BLOCK, t.last - row);
+                index_t k = 0;
+                for (; k + 4 * LANES <= t.width; k += 4 * LANES) add_rows(4, from + k, t.pitch, weights, count, !n, result + n * t.width + k);
+                for (; k < t.width; k += LANES) add_rows(1, from + k, t.pitch, weights, count, !n, result + n * t.width + k);
+            }
+    }
+}

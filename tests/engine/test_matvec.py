@@ -1,0 +1,61 @@
+"""Attention for a few queries reads each key and value once, whatever their layout and length."""
+
+import numpy as np
+import pytest
+
+import jitloom as jt
+from jitloom import torch
+from jitloom._engine.counters import COUNTERS
+from jitloom.torch.nn import functional
+
+
+def built_in(query, keys, values):
+    return functional.scaled_dot_product_attention(query, keys, values, enable_gqa=True)
+
+
+def written_out(query, keys, values):
+    def repeated(x):
+        batch, heads, length, width = x.shape
+        wide = x[:, :, None].expand(batch, heads, query.shape[1] // heads, length, width)
+        return wide.reshape(batch, -1, length, width)
+
+    return (query @ repeated(keys).mT / 8).softmax(-1) @ repeated(values)
+
+
+def operands(batch, heads, shared, queries, length, width, order):
+    rng = np.random.default_rng(length)
+    shapes = (batch, heads, queries, width), *[(batch, shared, length + 1, width)] * 2
+    query, *cache = (torch.tensor(rng.normal(size=each), dtype=torch.float32) for each in shapes)
+    cache = [x.permute(order).contiguous().permute(np.argsort(order).tolist()) for x in cache]
+    jt.sync([x.as_var() for x in cache])
+    return query, *(x[:, :, 1:] for x in cache)
+
+
+@pytest.mark.parametrize("attend", [built_in, written_out])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (1, 9, 3, 1, 131, 64, (2, 0, 1, 3)),
+        (2, 2, 2, 1, 128, 80, (0, 1, 2, 3)),
+        (4, 8, 4, 3, 333, 16, (0, 2, 1, 3)),
+    ],
+)
+def test_against_the_reference_device(attend, sizes):
+    with jt.flag_scope(device="reference"):
+        wanted = attend(*operands(*sizes)).tolist()
+    result = attend(*operands(*sizes))
+    calls = [kernel.library_call for kernel in jt.explain(result.as_var()).kernels]
+    assert sum("BatchedMatvec" in str(each) for each in calls) == 2
+    np.testing.assert_allclose(result.tolist(), wanted, rtol=1e-4, atol=1e-5)
+
+
+def test_one_plan_serves_every_length():
+    rng, plans = np.random.default_rng(0), []
+    for length in (5, 6, 7, 17, 64, 65, 300):
+        query, keys, values = (rng.normal(size=(3, n, 32)) for n in (2, length, length))
+        values[1, -1, 0] = np.inf
+        q, k, v = (torch.tensor(x, dtype=torch.float32) for x in (query, keys, values))
+        result = ((q @ k.mT).square() @ v).tolist()
+        np.testing.assert_allclose(result, (query @ keys.mT) ** 2 @ values, rtol=1e-3, atol=1e-2)
+        plans.append(COUNTERS.plans)
+    assert plans[1] == plans[-1]
