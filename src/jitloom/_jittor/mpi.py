@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -105,6 +106,12 @@ class Mpi:
         """
         check_type("batch_weight", x, VarBase | None, "a Var")
         return BATCHES.weight(x)
+
+    def batch_weight_scope(self, weight: float) -> AbstractContextManager[None]:
+        """Inside, losses have this weight: the `batch_weight` of a batch that was copied out."""
+        if not 0 <= weight <= WORLD.size:
+            raise ValueError(f"A batch's weight is from 0 to {WORLD.size}, but got {weight}.")
+        return BATCHES.stating(float(weight))
 
     def broadcast(self, array: NDArray[Any], root: int = 0) -> None:
         """Fill a NumPy array with the elements that it has on rank `root`."""

@@ -2,14 +2,13 @@
 
 A program may draw batches long before it trains on them, so a shard is found through the tensors
 that a result is computed from. Where those are lost, it is the one that the open loop is at. If it
-could also be an earlier one of another weight, that is an error.
+could also be an earlier one of another weight, that is an error: a copy may have any shape.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import finalize
@@ -40,19 +39,11 @@ def shard_of(batch: Sequence[Any]) -> Shard:
     return Shard(list(samples), count * WORLD.size / len(batch))
 
 
-class _Kind(NamedTuple):
-    """What an untraceable copy of a shard is recognised by."""
-
-    length: int
-    size: int | None
-    """The elements of one of its arrays. None matches any number."""
-    weight: float
-
-
 @dataclass(eq=False)
 class _Epoch:
     dataset: int
-    kinds: set[_Kind] = field(default_factory=set)
+    weights: set[float] = field(default_factory=set)
+    """Those of the shards so far."""
     weight: float = 1.0
     """That of the latest shard."""
     backlog: int = 0
@@ -71,11 +62,13 @@ class BatchTracker:
     def __init__(self) -> None:
         self._given: tuple[float, ...] | None = None
         """The weights in the arguments of the converted function that is running."""
+        self._is_stated = False
+        """Whether the program itself has given them instead."""
         self._by_array: dict[int, _Drawn] = {}
         self._open: dict[_Epoch, None] = {}
         """The epochs of the open loops. The one that has drawn last is at the end."""
-        self._past: set[_Kind] = set()
-        """The kinds of shard of the epochs that have ended, which the program may have copied."""
+        self._past: set[float] = set()
+        """The weights in the epochs that have ended, whose batches the program may have copied."""
         self._is_even = True
 
     def track(
@@ -91,30 +84,35 @@ class BatchTracker:
             for shard, batch in zip(shards, batches, strict=True):
                 self._open[epoch] = self._open.pop(epoch, None)
                 epoch.weight, epoch.backlog = shard.weight, epoch.backlog + 1
-                self._mark(batch, len(shard.samples), _Drawn(epoch, shard.weight))
+                self._mark(batch, _Drawn(epoch, shard.weight))
                 yield batch
         finally:
             self._open.pop(epoch, None)
-            # Batches that the program has kept whole are likely to be trained on, in any form.
-            kept = {each for each in [*self._by_array.values()] if each.epoch is epoch}
-            is_kept = epoch.backlog == len(shards) and len(kept) >= min(len(shards), 2)
-            self._past |= {kind for kind in epoch.kinds if is_kept or kind.size is not None}
+            self._past |= epoch.weights
 
-    def _mark(self, batch: Any, length: int, drawn: _Drawn) -> None:
-        drawn.epoch.kinds.add(_Kind(length, None, drawn.weight))
+    def _mark(self, batch: Any, drawn: _Drawn) -> None:
+        drawn.epoch.weights.add(drawn.weight)
         for array in _arrays(batch):
-            drawn.epoch.kinds.add(_Kind(length, _length_and_size(array)[1], drawn.weight))
             self._by_array[id(array)] = drawn
             finalize(array, self._by_array.pop, id(array), None).atexit = False
 
-    @contextmanager
-    def of_arguments(self, arguments: Any) -> Iterator[None]:
+    def of_arguments(self, arguments: Any) -> AbstractContextManager[None]:
         """Around a converted function, whose replay has guards but no graph to search."""
-        outer, self._given = self._given, self._possible(_arrays(arguments), [], trains=True)
+        if self._is_stated:
+            return nullcontext()
+        return self._giving(self._possible(_arrays(arguments), [], trains=True), is_stated=False)
+
+    def stating(self, weight: float) -> AbstractContextManager[None]:
+        return self._giving((weight,), is_stated=True)
+
+    @contextmanager
+    def _giving(self, weights: tuple[float, ...], *, is_stated: bool) -> Iterator[None]:
+        outer = self._given, self._is_stated
+        self._given, self._is_stated = weights, is_stated
         try:
             yield
         finally:
-            self._given = outer
+            self._given, self._is_stated = outer
 
     def weight(
         self, result: TensorBase | None = None, trained: Sequence[TensorBase] | None = None
@@ -135,7 +133,7 @@ class BatchTracker:
         if self._given is not None:
             return self._given
         if self._is_even or result is None:
-            return self._possible([], [], trains=False)
+            return (self._current(),)
         taped = (x for node in ancestry([result._grad_fn]) for x in node.inputs or ())
         operands = [result._stored, *(x for x in taped if isinstance(x, Value))]
         parameters = {x._stored for x in trained or ()}
@@ -156,14 +154,14 @@ class BatchTracker:
                 found.append(drawn)
         if found:
             return tuple(sorted({each.weight for each in found}))
-        arrays = [*operands, *behind]
-        if epochs:
-            current, earlier = epochs[-1].weight, epochs[-1].kinds if epochs[-1].is_ahead else set()
-        else:  # a copy of a past batch is an input of the graph, never computed by it
-            current, earlier = 1.0, self._past
-            arrays = [x for x in arrays if getattr(x, "call", None) is None]
-        seen = {(n, each) for n, size in map(_length_and_size, arrays) for each in (size, None)}
-        return tuple(sorted({current, *(kind.weight for kind in earlier if kind[:2] in seen)}))
+        if not epochs:
+            earlier = self._past if WORLD.is_active else set()
+        else:
+            earlier = epochs[-1].weights if epochs[-1].is_ahead else set()
+        return tuple(sorted({self._current(), *earlier}))
+
+    def _current(self) -> float:
+        return next(reversed(self._open)).weight if self._open else 1.0
 
 
 BATCHES = BatchTracker()
@@ -172,11 +170,6 @@ BATCHES = BatchTracker()
 def _arrays(batch: Any) -> list[Any]:
     leaves = [x._stored if isinstance(x, TensorBase) else x for x in tree_leaves(batch)]
     return [x for x in leaves if isinstance(x, Value | np.ndarray)]
-
-
-def _length_and_size(array: Any) -> tuple[int | None, int]:
-    shape = (array.type if isinstance(array, Value) else array).shape
-    return shape[0] if shape else None, math.prod(shape)
 
 
 def _behind(values: Sequence[Value], skipped: set[Value]) -> list[Value]:
@@ -195,7 +188,7 @@ def _only(weights: Sequence[float]) -> float:
         raise DistributedError(
             "No one weight fits this result: it may come from batches of which rank "
             f"{WORLD.rank} has different shards.",
-            hint="Train on one batch at a time, and on the Vars that the data set gave. Or give it "
-            "drop_last=True and a batch_size that the number of ranks divides.",
+            hint="Train on one batch at a time, and on the Vars that the data set gave. Or state "
+            "the weight with jt.mpi.batch_weight_scope, which is 1 for data of your own.",
         )
     return weights[0]

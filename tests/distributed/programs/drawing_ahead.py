@@ -44,6 +44,17 @@ def transformed():
     return ((x * 2).tolist() for x, _ in data(2))
 
 
+def resized():
+    return (np.tile(x.numpy(), (5, 1)) for x, _ in data(2))
+
+
+def with_stated_weights(batches):
+    copies = [(x.numpy(), y.numpy(), jt.mpi.batch_weight(x)) for x, y in batches]
+    for x, y, weight in copies:
+        with jt.mpi.batch_weight_scope(weight):
+            yield np.tile(x, (5, 1)), np.tile(y, (5, 1))
+
+
 def trained(batches, mode):
     model = nn.Sequential(nn.BatchNorm(3), nn.Linear(3, 1))
     model[1].load_parameters({"weight": np.float32([[1, -2, 3]]), "bias": np.float32([1])})
@@ -76,6 +87,7 @@ with jt.flag_scope(device="reference"):
     for mode in ("lazy", "peeking", "accumulating", "static"):
         for draw in (list, prefetched, beside_another_loop, lambda batches: [*batches][::-1] * 2):
             as_in_one_process(draw, mode)
+        as_in_one_process(with_stated_weights, mode)
     as_in_one_process(iter, "lazy", keep_numpy_array=True)
     as_in_one_process(lambda batches: ((x.numpy(), y.numpy()) for x, y in batches), "lazy")
 
@@ -84,7 +96,7 @@ with jt.flag_scope(device="reference"):
     assert jt.mpi.batch_weight(second * 2) == 1
     with pytest.raises(DistributedError, match="No one weight fits"):
         jt.mpi.batch_weight(first.mean() + second.mean())
-    for draw, source in product((list, prefetched), (as_arrays, copied_out, transformed)):
+    for draw, source in product((list, prefetched), (as_arrays, copied_out, transformed, resized)):
         # NumPy's arrays leave no trace, and each rank has one sample of both kinds of batch.
         weight, batches = jt.ones(3), iter(draw(source()))
         optimizer = nn.SGD([weight], 0.1)
