@@ -1,5 +1,6 @@
 import re
 import sys
+import sysconfig
 from importlib import metadata
 
 import pytest
@@ -81,7 +82,7 @@ def test_mpi_needs_the_package_and_a_launcher(doctor, monkeypatch, tmp_path):
     monkeypatch.setattr(metadata, "version", absent)
     assert ".[mpi]" in doctor("MPI")[1]
     monkeypatch.setattr(metadata, "version", lambda name: "4.1")
-    monkeypatch.setattr(_doctor.sysconfig, "get_path", lambda name: str(tmp_path))
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path / "nothing"))
     assert "pip install mpich" in doctor("MPI")[1]
     (tmp_path / "mpiexec").touch(0o755)

@@ -1,27 +1,44 @@
 import importlib.util
 import os
-import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from jitloom.cli._torchrun import find_mpiexec
+
 PROGRAMS = Path(__file__).parent / "programs"
-HUNG_SECONDS = 240
+HUNG_SECONDS = int(os.environ.get("HUNG", 240))
 
 
 @pytest.fixture(scope="session")
-def launch():
-    """Runs a file of programs/ on so many ranks of this host, or with None as a lone process."""
-    folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    launcher = shutil.which("mpiexec", path=folders)
-    if launcher is None or importlib.util.find_spec("mpi4py") is None:
-        pytest.skip("This needs mpi4py and mpiexec.")
+def programs():
+    return PROGRAMS
 
-    def run(ranks, program, *arguments, fails=False, **variables):
-        start = [launcher, "-n", str(ranks)] if ranks else []
-        command = [*start, sys.executable, "-W", "error", PROGRAMS / program, *map(str, arguments)]
+
+@pytest.fixture(scope="session")
+def mpiexec():
+    found = os.environ.get("JITLOOM_TEST_MPIEXEC") or find_mpiexec()
+    if found is None or importlib.util.find_spec("mpi4py") is None:
+        pytest.skip("This needs mpi4py and mpiexec.")
+    return found
+
+
+@pytest.fixture(scope="session")
+def is_open_mpi(mpiexec):
+    return "open-mpi" in subprocess.check_output([mpiexec, "--version"], text=True)
+
+
+@pytest.fixture(scope="session")
+def launch(mpiexec):
+    """Runs a file of programs/ on so many ranks of this host, or with None as a lone process."""
+
+    def run(ranks, program, *arguments, fails=False, launcher=(mpiexec,), options=(), **variables):
+        start = [*launcher, "-n", str(ranks)] if ranks else []
+        python = [sys.executable, "-W", "error", *options]
+        command = [*start, *python, PROGRAMS / program, *map(str, arguments)]
         paths = [*map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
         variables["PYTHONPATH"] = os.pathsep.join([*paths, str(PROGRAMS.parents[1])])
         with subprocess.Popen(
@@ -36,6 +53,9 @@ def launch():
                 output, _ = job.communicate(timeout=HUNG_SECONDS)
             except subprocess.TimeoutExpired:
                 job.terminate()  # which the launcher passes on to its ranks
+                with suppress(subprocess.TimeoutExpired):
+                    job.wait(10)
+                job.kill()
                 pytest.fail(f"The job hangs:\n{job.communicate()[0]}")
         assert bool(job.returncode) == fails, output
         return output

@@ -11,7 +11,7 @@ import torch as real_torch
 import jitloom as jt
 import jitloom.torch as torch
 import jitloom.torch.distributed as dist
-from jitloom._engine.backends import world
+from jitloom._engine.backends import launchers
 from jitloom._engine.errors import DTypeError
 from jitloom.distributed import DistributedError
 from jitloom.torch.utils.data import DistributedSampler
@@ -44,16 +44,17 @@ def test_a_launcher_without_mpi4py_is_an_error_unless_ranks_are_independent(monk
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
     monkeypatch.setattr(os, "environ", {"PMI_RANK": "0", "PMI_SIZE": "2"})
     with pytest.raises(DistributedError, match=r'"mpi" extra.*JITLOOM_MPI=0'):
-        world.start_mpi()
+        launchers.start_mpi()
     for variables in ({"PMI_SIZE": "1"}, {"PMI_SIZE": "2", "JITLOOM_MPI": "0"}):
         os.environ.update(variables)
-        assert world.start_mpi() is None
+        assert launchers.start_mpi() is None
 
 
 @pytest.mark.parametrize(
     ("variables", "remedy"),
     [
         ({"RANK": "1", "WORLD_SIZE": "2"}, "mpiexec"),
+        ({"LOCAL_RANK": "1", "WORLD_SIZE": "2"}, "jitloom run"),
         ({"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "2", "PMI_RANK": "0"}, "mpiexec"),
         ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}, "srun --mpi"),
     ],
@@ -61,15 +62,15 @@ def test_a_launcher_without_mpi4py_is_an_error_unless_ranks_are_independent(monk
 def test_one_of_several_processes_without_mpi_does_not_train_alone(variables, remedy, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(variables))
     with pytest.raises(DistributedError, match=f"one of 2 processes.*{remedy}"):
-        world.start_mpi()
+        launchers.start_mpi()
     os.environ["JITLOOM_MPI"] = "0"
-    assert world.start_mpi() is None
+    assert launchers.start_mpi() is None
 
 
 def test_a_launcher_of_one_process_is_no_job(monkeypatch):
     variables = {"RANK": "0", "WORLD_SIZE": "1", "SLURM_STEP_NUM_TASKS": "1", "SLURM_NTASKS": "8"}
     monkeypatch.setattr(os, "environ", variables)
-    assert world.start_mpi() is None
+    assert launchers.start_mpi() is None
 
 
 def test_collectives_copy_and_pass_the_gradient_on():
@@ -112,7 +113,7 @@ def test_a_group_of_one_trains_and_checks_arguments(group):
     assert (dist.get_rank(), dist.get_world_size(), dist.get_backend()) == (0, 1, "gloo")
     with pytest.raises(DTypeError, match=r"AVG of torch\.int64"):
         dist.all_reduce(torch.tensor([1]), dist.ReduceOp.AVG)
-    with pytest.raises(NotImplementedError, match="groups of only some ranks"):
+    with pytest.raises(ValueError, match="a job of 1 has no rank 1"):
         dist.new_group([1])
     with pytest.raises(ValueError, match="called already"):
         dist.init_process_group()

@@ -69,6 +69,12 @@ def test_uneven_batches_are_weighted_however_they_are_drawn(launch):
     assert launch(2, "drawing_ahead.py").count("finished") == 2
 
 
+def test_sharded_optimisers_give_the_plain_weights_and_resume_on_other_ranks(launch, tmp_path):
+    assert launch(2, "sharded.py", tmp_path, "cpu", 0).count("finished") == 2
+    assert launch(3, "sharded.py", tmp_path, "reference", 2).count("finished") == 3
+    assert "finished" in launch(None, "sharded.py", tmp_path, "reference", 2)
+
+
 def test_a_long_flush_takes_its_turns_and_can_be_interrupted(launch):
     output = launch(2, "long_flush.py", fails=True)
     assert "rank 0 can go on alone" in output, output

@@ -29,7 +29,7 @@ DTYPES = (
     np.float64,
     bfloat16,
 )
-OPS = np.add, np.multiply, np.maximum, np.minimum
+OPS = np.add, np.multiply, np.fmax, np.fmin  # as CUDA's, which drop a NaN
 
 
 class UniqueId(ctypes.Structure):
@@ -56,12 +56,13 @@ class Nccl:
         self._issued = set()
 
     def ncclGetUniqueId(self, name: POINTER(UniqueId)):
-        name.contents.internal[:] = b"\0" + os.urandom(127)  # a C string would end at once
+        # A C string would end at once. The second byte says where the ranks meet.
+        name.contents.internal[:] = bytes([0, _mpi().COMM_WORLD.rank]) + os.urandom(126)
         self._issued.add(bytes(name.contents))
 
     def ncclCommInitRank(self, made: POINTER(c_void_p), count: c_int, name: UniqueId, rank: c_int):
         self.machine.require_context("UNHANDLED_CUDA_ERROR")
-        ranks = importlib.import_module("mpi4py.MPI").COMM_WORLD.Dup()
+        ranks = self._rendezvous(name, count, rank)
         require((rank, count) == (ranks.rank, ranks.size), "INVALID_ARGUMENT", "ranks are distinct")
         own = bytes(name), bytes(name) in self._issued, self.machine.driver.retained
         names, are_issued, devices = zip(*ranks.allgather(own), strict=True)
@@ -69,6 +70,33 @@ class Nccl:
         require(is_shared, "INVALID_ARGUMENT", "all ranks give the id that one of them made")
         require(len(set(devices)) == count, "INVALID_USAGE", "each rank has a GPU of its own")
         made[0] = self.machine.register(Communicator(ranks))
+
+    def _rendezvous(self, name, count, rank):
+        world, host = _mpi().COMM_WORLD, name.internal[1]
+        if world.rank == host:
+            found = sorted([(rank, host), *(world.recv(tag=1) for _ in range(count - 1))])
+            members = [member for _, member in found]
+            for member in set(members) - {host}:
+                world.send(members, member, tag=2)
+        else:
+            world.send((rank, world.rank), host, tag=1)
+            members = world.recv(source=host, tag=2)
+        return world.Create_group(world.group.Incl(members))
+
+    def ncclReduceScatter(
+        self,
+        sent: c_void_p,
+        received: c_void_p,
+        count: c_size_t,
+        data_type: c_int,
+        op: c_int,
+        communicator: c_void_p,
+        stream: c_void_p,
+    ):
+        ranks = self.machine.find(communicator, Communicator, "INVALID_ARGUMENT").ranks
+        call = _Call(self.machine, communicator, stream, sent, count * ranks.size, data_type)
+        shares = _reduced(op, call.exchange("reduce_scatter", op)).reshape(ranks.size, count)
+        call.deliver(received, shares[ranks.rank], in_place_at=-ranks.rank * shares[0].nbytes)
 
     def ncclAllReduce(
         self,
@@ -124,6 +152,10 @@ class Nccl:
         call = _Call(self.machine, communicator, stream, sent, count, data_type)
         result = np.concatenate(call.exchange("all_gather"))
         call.deliver(received, result, in_place_at=call.ranks.rank * call.sent.nbytes)
+
+
+def _mpi():
+    return importlib.import_module("mpi4py.MPI")
 
 
 def _reduced(op, arrays):

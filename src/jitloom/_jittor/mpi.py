@@ -4,7 +4,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -76,8 +76,19 @@ def mpi_all_gather(x: V) -> V:
 def broadcast_parameters(parameters: Iterable[V], root: int = 0) -> None:
     """Give each the value that it has on rank `root`. Each keeps its autograd node."""
     root = checked_rank("mpi_param_broadcast", root)
-    for parameter, value in _collectives.broadcasts(VarBase._Var, parameters, root, "parameters"):
-        parameter._rebind(value._stored, parameter._grad_fn)
+    _broadcast_in_place(parameters, root, "parameters")
+
+
+@impure
+def broadcast_from_owners(arrays: Sequence[V], owners: Sequence[int], subject: str) -> None:
+    for rank in range(WORLD.size):
+        share = [x for x, owner in zip(arrays, owners, strict=True) if owner == rank]
+        _broadcast_in_place(share, rank, subject)
+
+
+def _broadcast_in_place(arrays: Iterable[V], root: int, subject: str) -> None:
+    for x, value in _collectives.broadcasts(VarBase._Var, arrays, root, subject):
+        x._rebind(value._stored, x._grad_fn)
 
 
 class Mpi:

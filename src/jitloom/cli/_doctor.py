@@ -10,9 +10,7 @@ import ctypes
 import os
 import platform
 import shlex
-import shutil
 import subprocess
-import sysconfig
 import tempfile
 import textwrap
 import warnings
@@ -33,6 +31,7 @@ from jitloom._engine.errors import CompileError, DeviceError
 from jitloom._version import __version__
 from jitloom.cli._cache import cached_files, summary
 from jitloom.cli._main import UsageError
+from jitloom.cli._torchrun import find_mpiexec
 from jitloom.insight._tables import counted, in_units
 
 WIDTH = 100
@@ -130,9 +129,7 @@ def _mpi() -> Finding:
     except metadata.PackageNotFoundError:
         remedy = 'To train in several processes, run `pip install ".[mpi]"` in a clone of jitloom.'
         return Finding("lacking", "mpi4py is not installed.", remedy)
-    # A wheel puts its launcher beside Python, which need not be on the PATH.
-    folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-    if launcher := shutil.which("mpiexec", path=folders):
+    if launcher := find_mpiexec():
         return Finding("ok", f"{fact}, {launcher}")
     remedy = "Run `pip install mpich`, or put your cluster's MPI on the PATH."
     return Finding("lacking", f"{fact}, but no mpiexec.", remedy)

@@ -14,17 +14,18 @@ from pathlib import Path
 from types import ModuleType
 
 from jitloom._alias import PACKAGES, alias_with_children
+from jitloom.cli import _torchrun
 from jitloom.cli._main import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = ",".join(PACKAGES)
-    parser.usage = f"%(prog)s --as {{{names}}} (SCRIPT | -m MODULE | -c CODE) [ARGS ...]"
-    parser.add_argument(
-        "--as", dest="name", required=True, choices=PACKAGES, help="the name that it imports"
-    )
+    program = "(SCRIPT | -m MODULE | -c CODE) [ARGS ...]"
+    parser.usage = f"%(prog)s [--as {{{names}}}] [--nproc-per-node N] {program}"
+    parser.add_argument("--as", dest="name", choices=PACKAGES, help="the name that it imports")
     parser.add_argument("-m", dest="flag", action="store_const", const="-m", help="run a module")
     parser.add_argument("-c", dest="flag", action="store_const", const="-c", help="run a string")
+    _torchrun.add_arguments(parser)
     # As one argument, so that even a "--" behind the script's name reaches the script.
     parser.add_argument(
         "words", metavar="SCRIPT [ARGS ...]", nargs=argparse.REMAINDER, help="passed on as they are"
@@ -36,6 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
     if not words:
         what = {None: "script", "-m": "module", "-c": "code"}[arguments.flag]
         raise UsageError(f"Name the {what} to run.")
+    if arguments.name is None and arguments.nproc_per_node is None:
+        raise UsageError(f"Give --as {' or --as '.join(PACKAGES)}.")
     start: Callable[[], object]
     if arguments.flag == "-m":
         folder = str(Path.cwd())
@@ -47,6 +50,10 @@ def run(arguments: argparse.Namespace) -> None:
         start = partial(runpy.run_path, words[0], run_name="__main__")
     else:
         raise UsageError(f"{words[0]} is not a file.")
+    if arguments.nproc_per_node is not None:
+        options = ["--as", arguments.name or "torch", *filter(None, [arguments.flag])]
+        _torchrun.launch(arguments.nproc_per_node, [*options, "--", *words])
+    _torchrun.describe_job()
     sys.argv = [arguments.flag or words[0], *words[1:]]
     if not sys.flags.safe_path:
         del sys.path[0]  # this command's own folder

@@ -9,7 +9,7 @@ from operator import index
 from typing import Any
 
 from jitloom._engine.backends.world import WORLD
-from jitloom._engine.ir.collective import Collective
+from jitloom._engine.ir.collective import Collective, Ranks
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ops import collectives
@@ -36,7 +36,7 @@ def checked_rank(who: str, rank: int, name: str = "root") -> int:
 
 def exchange(kind: type[TensorT], arrays: Sequence[TensorBase], collective: Collective) -> TensorT:
     """The flat result for `arrays`, which have one dtype."""
-    place = collectives.RankInfo(WORLD.rank, WORLD.size)
+    place = WORLD.place_in(collective.ranks)
     flat: TensorT = recorded(
         kind, collectives.exchange, *arrays, collective=collective, place=place
     )
@@ -61,16 +61,29 @@ def reduce_or_broadcast(
     if not WORLD.is_active:
         copy: TensorT = recorded(kind, identity, x)
         return copy
-    return unpack(kind, exchange(kind, [x], collective), [x], WORLD.size if mean else 1)[0]
+    divisor = WORLD.place_in(collective.ranks).size if mean else 1
+    return unpack(kind, exchange(kind, [x], collective), [x], divisor)[0]
 
 
-def all_gather(kind: type[TensorT], x: TensorBase) -> TensorT:
+def reduce_scatter(
+    kind: type[TensorT], x: TensorBase, like: TensorBase, collective: Collective, *, mean: bool
+) -> TensorT:
+    """This rank's share of the reduction of `x`, in the shape of `like`."""
+    flat, (rank, size) = x, (0, 1)
+    if WORLD.is_active:
+        flat, (rank, size) = exchange(kind, [x], collective), WORLD.place_in(collective.ranks)
+    place = {"offset": rank * like._stored.type.size, "divisor": size if mean else 1}
+    share: TensorT = recorded(kind, collectives.unpack, flat, like, **place)
+    return share
+
+
+def all_gather(kind: type[TensorT], x: TensorBase, ranks: Ranks = ()) -> TensorT:
     """Every rank's `x`, along a new first axis."""
     if not WORLD.is_active:
         result: TensorT = recorded(kind, unsqueeze, x, axis=0)
     else:
-        flat = exchange(kind, [x], Collective("all_gather"))
-        result = recorded(kind, collectives.stacked, flat, x, ranks=WORLD.size)
+        flat = exchange(kind, [x], Collective("all_gather", ranks=ranks))
+        result = recorded(kind, collectives.stacked, flat, x, ranks=WORLD.place_in(ranks).size)
     return result
 
 
@@ -98,10 +111,10 @@ def buckets(arrays: Iterable[TensorT], full_at: int = BUCKET_BYTES) -> list[list
 
 
 def broadcasts(
-    kind: type[TensorT], arrays: Iterable[TensorT], root: int, subject: str
+    kind: type[TensorT], arrays: Iterable[TensorT], root: int, subject: str, ranks: Ranks = ()
 ) -> list[tuple[TensorT, TensorT]]:
     """Each array, with what it holds at `root`."""
-    collective = Collective("broadcast", root=root, subject=subject)
+    collective = Collective("broadcast", root=root, subject=subject, ranks=ranks)
     pairs: list[tuple[TensorT, TensorT]] = []
     for bucket in buckets(arrays) if WORLD.is_active else ():
         pairs += zip(bucket, unpack(kind, exchange(kind, bucket, collective), bucket), strict=True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic
 
 from jitloom._engine.backends.world import WORLD
-from jitloom._engine.ir.collective import Collective
+from jitloom._engine.ir.collective import Collective, Ranks
 from jitloom._engine.ops import normalization
 from jitloom._engine.ops.creation import ones_like, zeros_like
 from jitloom._engine.ops.elementwise import BINARY
@@ -18,8 +18,6 @@ from jitloom._engine.tensor.base import TensorT
 from jitloom._engine.tensor.tape import STOPPED, GradNode, Tracked
 from jitloom.distributed._collectives import BUCKET_BYTES, buckets, exchange, recorded, unpack
 from jitloom.distributed._sharding import BATCHES
-
-_SUM = Collective("all_reduce", subject="gradients", can_wait=True)
 
 
 class GradientReducer(Generic[TensorT]):
@@ -34,9 +32,11 @@ class GradientReducer(Generic[TensorT]):
         parameters: Sequence[TensorT],
         earlier: Mapping[GradNode, TensorT] | None = None,
         bucket_bytes: int = BUCKET_BYTES,
+        ranks: Ranks = (),
     ) -> None:
         """`earlier` gradients are this rank's own, and are averaged with the new ones."""
-        self._kind = kind
+        self._kind, self._size = kind, WORLD.place_in(ranks).size
+        self._sum = Collective("all_reduce", subject="gradients", can_wait=True, ranks=ranks)
         self._earlier = earlier or {}
         self._buckets = buckets(reversed(parameters), bucket_bytes)
         self._complete_at: list[float] = []
@@ -64,12 +64,12 @@ class GradientReducer(Generic[TensorT]):
         return {
             x._grad_fn: (mean._stored, STOPPED)
             for bucket, (flat, own) in zip(self._buckets, self._sent, strict=True)
-            for x, mean in zip(bucket, unpack(self._kind, flat, own, WORLD.size), strict=True)
+            for x, mean in zip(bucket, unpack(self._kind, flat, own, self._size), strict=True)
         }
 
     def _send(self, grads: Mapping[GradNode, Tracked]) -> None:
         own = [self._own(x, grads.get(x._grad_fn)) for x in self._buckets[len(self._sent)]]
-        self._sent.append((exchange(self._kind, own, _SUM), own))
+        self._sent.append((exchange(self._kind, own, self._sum), own))
 
     def _own(self, parameter: TensorT, found: Tracked | None) -> TensorT:
         kind, earlier = self._kind, self._earlier.get(parameter._grad_fn)
@@ -104,9 +104,6 @@ def mean_gradients(
     return [means.get(each._grad_fn) for each in parameters]
 
 
-_GATHER = Collective("all_gather", subject="batch statistics")
-
-
 @impure
 def batch_norm_training(
     kind: type[TensorT],
@@ -120,13 +117,15 @@ def batch_norm_training(
     *,
     unbiased: bool,
     sync: bool,
+    ranks: Ranks = (),
 ) -> tuple[TensorT, TensorT, TensorT]:
-    """With `sync`, the batch is the one that all ranks' `x` make together."""
+    """With `sync`, the batch is the one that the `x` of all `ranks` make together."""
     if not (sync and WORLD.is_active):
         operands = x, weight, bias, running_mean, running_variance, eps, momentum
         return recorded(kind, normalization.batch_norm_training, *operands, unbiased=unbiased)  # type: ignore[no-any-return]
     own = recorded(kind, local_batch_norm_stats, x, running_mean, BATCHES.counts(x))
-    gathered = exchange(kind, own, _GATHER), running_mean, running_variance, momentum
+    gather = Collective("all_gather", subject="batch statistics", ranks=ranks)
+    gathered = exchange(kind, own, gather), running_mean, running_variance, momentum
     mean, variance, *running = recorded(kind, sync_batch_norm_stats, *gathered, unbiased=unbiased)
     y = recorded(kind, normalization.batch_norm_inference, x, weight, bias, mean, variance, eps)
     return y, *running

@@ -1,6 +1,7 @@
 """Each collective against NumPy, on every rank. The argument names the device."""
 
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from placing import placed_on
 
 import jitloom as jt
+from jitloom._engine.backends import communicator
 from jitloom._engine.errors import GradientError
 
 RANK, SIZE = jt.rank, jt.world_size
@@ -33,6 +35,26 @@ def values():
     jt.sync_all()
     for found, expected in cases:
         assert_allclose(found.numpy(), expected, atol=1e-6, strict=True)
+
+
+def nans():
+    every = of_all(SIZE + 1)
+    np.fill_diagonal(every, np.nan)
+    x = jt.array(every[RANK])
+    cases = [
+        (x.mpi_all_reduce("maximum"), every.max(0)),
+        (x.float16().mpi_all_reduce("minimum"), every.astype(np.float16).min(0)),
+        (x.mpi_reduce("maximum", root=LAST), every.max(0) if RANK == LAST else 0),
+    ]
+    jt.sync_all()
+    for found, expected in cases:
+        assert_array_equal(found.numpy(), expected)
+
+
+def in_pieces():
+    """As for arrays of more elements than MPI can count."""
+    with mock.patch.object(communicator, "MAX_COUNT", 4):
+        values()
 
 
 def dtypes_and_empty_arrays():
@@ -131,6 +153,8 @@ def at_exit():
 
 
 with placed_on(sys.argv[1]):
-    for check in (values, dtypes_and_empty_arrays, gradients, order, no_repeats, working_alone):
+    for check in (values, nans, in_pieces, dtypes_and_empty_arrays):
+        check()
+    for check in (gradients, order, no_repeats, working_alone):
         check()
 at_exit()

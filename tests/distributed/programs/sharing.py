@@ -94,7 +94,9 @@ def one_flush_with_overlap():
 
 
 with jt.flag_scope(device="reference"):
-    for check in (cores_and_children, files, pending_collectives, shards, late_weights):
+    for check in (cores_and_children, files, pending_collectives, late_weights):
         check()
 one_flush_with_overlap()
+with jt.flag_scope(device="reference"):
+    shards()
 print("finished")

@@ -7,11 +7,12 @@ a hash of each collective's fingerprint, on a communicator of its own.
 from __future__ import annotations
 
 import hashlib
+import importlib
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -19,20 +20,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jitloom._engine.backends.mailbox import Mailbox, Transfer
 from jitloom._engine.backends.world import Fingerprint
 from jitloom._engine.errors import DistributedError
-from jitloom._engine.ir.collective import Collective
+from jitloom._engine.ir.collective import Collective, Ranks
 
 Report = tuple[str, tuple[str, ...], str]
 """A fingerprint as it is sent to other ranks."""
 
 
-def _mismatch(reports: Sequence[Report]) -> DistributedError:
+def _mismatch(reports: Mapping[int, Report]) -> DistributedError:
     """`reports` has each rank's fingerprint. Of many operands, the first that differs is named."""
-    columns = zip_longest(*(operands for _, operands, _ in reports))
+    columns = zip_longest(*(operands for _, operands, _ in reports.values()))
     first = next((n for n, column in enumerate(columns) if len(set(column)) > 1), 0)
     ranks: dict[str, list[int]] = {}
-    for rank, (action, operands, where) in enumerate(reports):
+    for rank, (action, operands, where) in reports.items():
         shown = "".join(f", with {each}" for each in operands[first : first + 1])
         among = f" among {len(operands)} arrays" if len(operands) > 1 else ""
         place = f", at {where}" if where else ""
@@ -47,116 +49,212 @@ def _mismatch(reports: Sequence[Report]) -> DistributedError:
 SPIN_SECONDS = 0.005
 """A rank that has waited so long for another to arrive begins to sleep between polls."""
 POLL_SECONDS = 0.0002
+MAX_COUNT = 1 << 30
+"""The elements of one call. Before version 4 of the standard, MPI counts them in an `int`."""
 
 
 @dataclass(eq=False)
 class Work:
     """A collective in progress."""
 
+    group: Group
     fingerprint: Fingerprint
     hashes: NDArray[np.int64]
     """The hash and its negative. Both are their own maximum over the ranks only if all agree."""
-    request: Any
+    requests: list[Any]
     """For the hashes, then for the elements."""
-    begin: Callable[[], Any] | None
+    begin: Callable[[], list[Any]] | None
     is_done: bool = False
 
 
-class Communicator:
-    def __init__(self, mpi: Any, *, spans_hosts: bool) -> None:
-        self.mpi = mpi
-        self.control, self.data = mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
+class Group:
+    """Ranks that run collectives together."""
+
+    def __init__(self, mpi: Any, control: Any) -> None:
+        self.control, self.data = control, control.Dup()
+        self.objects = _for_objects(self.data)
+        self.proposed: deque[Work] = deque()
+        self.timeout: float | None = None
+        """How many seconds a rank waits for the others."""
+        self._in_place = mpi.IN_PLACE
         self._ops = {"add": mpi.SUM, "mul": mpi.PROD, "maximum": mpi.MAX, "minimum": mpi.MIN}
-        self._proposed: deque[Work] = deque()
+
+    def begin(self, collective: Collective, array: NDArray[Any]) -> list[Any]:
+        """The requests that replace the elements of the flat `array` by the result."""
+        kind = collective.kind
+        if kind == "all_gather" and array.size <= MAX_COUNT:
+            return [self.data.Iallgather(self._in_place, _as_words(array))]
+        parts = [(collective.root, array)]
+        if kind in ("all_gather", "reduce_scatter"):  # each rank is the root of its share
+            parts = [*enumerate(array.reshape(self.data.size, -1))]
+        return [
+            self._begin_piece(collective, root, part[start : start + MAX_COUNT])
+            for root, part in parts
+            for start in range(0, part.size, MAX_COUNT)
+        ]
+
+    def _begin_piece(self, collective: Collective, root: int, piece: NDArray[Any]) -> Any:
+        op = self._ops[collective.op]
+        if collective.kind == "all_reduce":
+            return self.data.Iallreduce(self._in_place, piece, op)
+        if collective.reduces:
+            sides = (self._in_place, piece) if self.data.rank == root else (piece, None)
+            return self.data.Ireduce(*sides, op, root)
+        return self.data.Ibcast(_as_words(piece), root)
+
+
+class Communicator:
+    """A wait for anything keeps everything moving, since ranks may wait in different orders."""
+
+    def __init__(self, mpi: Any, *, in_background: bool) -> None:
+        self.mpi = mpi
+        self.groups: dict[Ranks, Group] = {(): Group(mpi, mpi.COMM_WORLD.Dup())}
+        self._mailbox = Mailbox(mpi, _for_objects(mpi.COMM_WORLD.Dup()))
         self._in_flight: list[Work] = []
         self._lock = threading.Lock()
         self._is_busy = threading.Event()
         self._is_abandoned = False
-        # Within a host the cores do the copying, so there is nothing to gain from a thread.
-        if spans_hosts and mpi.Query_thread() == mpi.THREAD_MULTIPLE:
+        if in_background:
             threading.Thread(target=self._progress_thread, name="jitloom-mpi", daemon=True).start()
 
-    def match(self, fingerprint: Fingerprint) -> None:
+    def join_group(self, ranks: Ranks) -> None:
+        """Only the members call it."""
+        if ranks not in self.groups:
+            world = self.groups[()].control
+            group = Group(self.mpi, world.Create_group(world.group.Incl(ranks)))
+            with self._lock:
+                self.groups[ranks] = group
+
+    def match(self, fingerprint: Fingerprint, ranks: Ranks = ()) -> None:
         """A barrier, which raises unless every rank has the same fingerprint."""
-        self.wait(self._propose(fingerprint, None))
+        self.wait(self._propose(self.groups[ranks], fingerprint, None))
 
     def start(self, fingerprint: Fingerprint, collective: Collective, array: NDArray[Any]) -> Work:
         """Begin to replace the elements of the flat `array` by the collective's result."""
-        return self._propose(fingerprint, lambda: self._begin(collective, array))
+        group = self.groups[collective.ranks]
+        return self._propose(group, fingerprint, lambda: group.begin(collective, array))
 
     def wait(self, work: Work) -> None:
-        deadline = time.monotonic() + SPIN_SECONDS
-        while True:
-            if (refused := self._advance()) is not None:
-                action, operands, where = refused.fingerprint
-                raise _mismatch(self.data.allgather((action, operands, where())))
-            if work.is_done:
-                return
-            self._check_not_abandoned()
-            if self._in_flight or time.monotonic() < deadline:
-                os.sched_yield()
-            else:
-                time.sleep(POLL_SECONDS)
+        self._poll(lambda: work.is_done, work.group.timeout, work.fingerprint.action)
+
+    def send(self, content: Any, peer: int, tag: Hashable) -> Transfer:
+        with self._lock:
+            transfer = self._mailbox.send(content, peer, tag)
+        self._is_busy.set()
+        return transfer
+
+    def receive(self, peer: int | None, tag: Hashable) -> Transfer:
+        with self._lock:
+            return self._mailbox.receive(peer, tag)
+
+    def is_done(self, transfer: Transfer) -> bool:
+        self._advance()
+        return transfer.is_done
+
+    def finish(self, transfer: Transfer, ranks: Ranks, timeout: float | None) -> None:
+        def is_done() -> bool:
+            with self._lock:
+                self._mailbox.remind(transfer)
+            return transfer.is_done
+
+        self._poll(is_done, timeout or self.groups[ranks].timeout, "a send or a receive")
+
+    def leave(self) -> None:
+        """Ending is a collective of each group, so that no rank waits for one that has gone."""
+        end = Fingerprint("the end of its program")
+        works = [self._propose(group, end, None) for group in self.groups.values()]
+
+        def is_done() -> bool:
+            with self._lock:
+                self._mailbox.check_nothing_is_due()
+            return all(work.is_done for work in works)
+
+        self._poll(is_done, None, end.action)
+        self.abandon()
 
     def abandon(self) -> None:
         """Stop for good: move no more elements, and release any other thread that is waiting."""
         with self._lock:
             self._is_abandoned = True
-            self._proposed.clear()
-            self._in_flight.clear()
+
+    def _poll(self, is_done: Callable[[], bool], timeout: float | None, action: str) -> None:
+        start = time.monotonic()
+        while True:
+            if (refused := self._advance()) is not None:
+                theirs, operands, where = refused.fingerprint
+                reports = refused.group.objects.allgather(
+                    (self.mpi.COMM_WORLD.rank, (theirs, operands, where()))
+                )
+                raise _mismatch(dict(reports))
+            if is_done():
+                return
+            self._check_not_abandoned()
+            waited = time.monotonic() - start
+            if timeout is not None and waited > timeout:
+                raise DistributedError(
+                    f"The timeout of {timeout:g} seconds has run out at {action}."
+                )
+            if self._in_flight or waited < SPIN_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(POLL_SECONDS)
 
     def _check_not_abandoned(self) -> None:
         """A long flush goes on in a thread of its own, which may outlive an interrupt."""
         if self._is_abandoned:
             raise DistributedError("The ranks are out of step since a collective was given up.")
 
-    def _propose(self, fingerprint: Fingerprint, begin: Callable[[], Any] | None) -> Work:
+    def _propose(
+        self, group: Group, fingerprint: Fingerprint, begin: Callable[[], list[Any]] | None
+    ) -> Work:
         digest = hashlib.blake2b(repr(fingerprint[:2]).encode(), digest_size=7).digest()
         hashes = np.array([1, -1], np.int64) * int.from_bytes(digest)
         with self._lock:
             self._check_not_abandoned()
-            request = self.control.Iallreduce(self.mpi.IN_PLACE, hashes, self.mpi.MAX)
-            self._proposed.append(work := Work(fingerprint, hashes, request, begin))
+            request = group.control.Iallreduce(self.mpi.IN_PLACE, hashes, self.mpi.MAX)
+            group.proposed.append(work := Work(group, fingerprint, hashes, [request], begin))
         if begin is not None:
             self._advance()
             self._is_busy.set()
         return work
 
-    def _begin(self, collective: Collective, array: NDArray[Any]) -> Any:
-        data, in_place, op = self.data, self.mpi.IN_PLACE, self._ops[collective.op]
-        match collective.kind:
-            case "all_reduce":
-                return data.Iallreduce(in_place, array, op)
-            case "reduce":
-                sides = (in_place, array) if data.rank == collective.root else (array, None)
-                return data.Ireduce(*sides, op, collective.root)
-            case "broadcast":
-                return data.Ibcast(_as_words(array), collective.root)
-            case "all_gather":
-                return data.Iallgather(in_place, _as_words(array))
-
     def _advance(self) -> Work | None:
         """MPI moves data only during its calls. Returns a collective that the ranks differ on."""
         with self._lock:
-            while self._proposed and self._proposed[0].request.Test():
-                work = self._proposed[0]
-                if work.hashes.sum():
-                    return work
-                self._proposed.popleft()
-                if work.begin is not None:
-                    work.request = work.begin()
-                self._in_flight.append(work)
+            if self._is_abandoned:
+                return None
+            for group in self.groups.values():
+                while group.proposed and group.proposed[0].requests[0].Test():
+                    work = group.proposed[0]
+                    if work.hashes.sum():
+                        return work
+                    group.proposed.popleft()
+                    work.requests = [] if work.begin is None else work.begin()
+                    self._in_flight.append(work)
             for work in self._in_flight:
-                work.is_done = work.request.Test()
+                work.is_done = self.mpi.Request.Testall(work.requests)
             self._in_flight = [each for each in self._in_flight if not each.is_done]
+            if self._mailbox.is_busy:
+                self._mailbox.advance()
         return None
+
+    def _has_work(self) -> bool:
+        with self._lock:
+            is_proposing = any(group.proposed for group in self.groups.values())
+            has_work = is_proposing or self._in_flight or self._mailbox.is_busy
+            return bool(has_work) and not self._is_abandoned
 
     def _progress_thread(self) -> None:
         """Keep the network busy while the kernels run."""
         while self._is_busy.wait():
             self._is_busy.clear()
-            while (self._proposed or self._in_flight) and self._advance() is None:
+            while self._has_work() and self._advance() is None:
                 time.sleep(POLL_SECONDS)
+
+
+def _for_objects(ranks: Any) -> Any:
+    """The same communicator, for pickles of any size."""
+    return importlib.import_module("mpi4py.util.pkl5").Intracomm(ranks)
 
 
 def _as_words(array: NDArray[Any]) -> NDArray[Any]:

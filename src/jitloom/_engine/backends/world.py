@@ -6,8 +6,6 @@ Importing this module starts MPI and joins the job, if a launcher has started th
 from __future__ import annotations
 
 import atexit
-import faulthandler
-import importlib
 import os
 import sys
 import time
@@ -20,81 +18,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from jitloom._engine.backends.launchers import count_sharing_cores, start_mpi
 from jitloom._engine.errors import DistributedError
 from jitloom._engine.purity import opaque
 
 if TYPE_CHECKING:
     from jitloom._engine.backends.communicator import Communicator
-    from jitloom._engine.ir.collective import Start
-
-
-MPI_SWITCH = "JITLOOM_MPI"
-"""With "0", a process stays alone whoever started it."""
-START_TIMEOUT = "JITLOOM_MPI_START_SECONDS"
-
-_RANKS = "PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"
-_SIZES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
-
-
-def start_mpi() -> Any:
-    """The module `mpi4py.MPI` if a launcher has started this process, else None."""
-    if os.environ.get(MPI_SWITCH) == "0":
-        return None
-    has_mpi = any(name in os.environ for name in _RANKS)
-    _refuse_other_launchers(has_mpi)
-    if not has_mpi:
-        return None
-    launched = next((int(os.environ[name]) for name in _SIZES if name in os.environ), None)
-    try:
-        mpi = _wait_for_every_rank_to_start(float(os.environ.get(START_TIMEOUT, 300)))
-    except (ImportError, RuntimeError) as error:
-        if launched == 1:
-            return None
-        raise DistributedError(
-            f"An MPI launcher started this process, but mpi4py cannot be loaded: {error}.",
-            hint=f'Install the "mpi" extra, or set {MPI_SWITCH}=0 to run independent processes.',
-        ) from error
-    if launched not in (None, mpi.COMM_WORLD.size):
-        raise DistributedError(
-            f"The launcher started {launched} processes, but MPI sees {mpi.COMM_WORLD.size}.",
-            hint="Use the launcher that belongs to the MPI library that mpi4py loads.",
-        )
-    os.environ[MPI_SWITCH] = "0"  # a child inherits the launcher's variables, but is no rank
-    return mpi
-
-
-def _refuse_other_launchers(has_mpi: bool) -> None:
-    """Their processes would each train alone, on all the data, and save over one another."""
-    is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ or ("RANK" in os.environ and not has_mpi)
-    if is_torchrun and _is_several("WORLD_SIZE"):
-        cause, remedy = "WORLD_SIZE", "`mpiexec -n N python ...` in place of torchrun"
-    elif not has_mpi and _is_several("SLURM_STEP_NUM_TASKS"):
-        cause, remedy = "SLURM_STEP_NUM_TASKS", "`srun --mpi=pmix`, or another of `srun --mpi=list`"
-    else:
-        return
-    raise DistributedError(
-        f"{cause} says that this is one of {os.environ[cause]} processes, but no MPI launcher "
-        "has started them, so they cannot find each other.",
-        hint=f"Use {remedy}, or set {MPI_SWITCH}=0 to run independent processes.",
-    )
-
-
-def _is_several(name: str) -> bool:
-    count = os.environ.get(name, "")
-    return count.isdecimal() and int(count) > 1
-
-
-def _wait_for_every_rank_to_start(seconds: float) -> Any:
-    """A launcher may not notice a process that has ended before it started MPI.
-
-    MPI holds the GIL meanwhile, so only the fault handler's thread can give up. It shows this
-    function's name.
-    """
-    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
-    try:
-        return importlib.import_module("mpi4py.MPI")
-    finally:
-        faulthandler.cancel_dump_traceback_later()
+    from jitloom._engine.ir.collective import Ranks, Start
 
 
 OUTPUT_SECONDS = 0.2
@@ -111,6 +41,14 @@ class Fingerprint(NamedTuple):
 
 
 @opaque
+class RankInfo(NamedTuple):
+    """A process's place in a group."""
+
+    rank: int
+    size: int
+
+
+@opaque
 class World:
     communicator: Communicator
     host_file: int
@@ -120,6 +58,8 @@ class World:
         self.rank, self.size = 0, 1
         self.local_rank, self.local_size = 0, 1
         """Among the ranks on this host."""
+        self.host, self.hosts = 0, 1
+        """Its host's number, and how many there are."""
         self.sharing_cores = 1
         """How many ranks may run on the cores that this one may."""
         self.is_launched = False
@@ -134,15 +74,20 @@ class World:
     def join(self, mpi: Any) -> None:
         # A process that is alone should not pay for it.
         from jitloom._engine.backends.communicator import Communicator  # noqa: PLC0415
+        from jitloom._engine.backends.heartbeat import Heartbeat  # noqa: PLC0415
 
         self._mpi, self._report = mpi, sys.excepthook
         sys.excepthook = self.abort
         host = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
         self.rank, self.size = mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
         self.local_rank, self.local_size = host.rank, host.size
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-        self.sharing_cores = sum(not cores.isdisjoint(each) for each in host.allgather(cores))
-        self.communicator = Communicator(mpi, spans_hosts=self.local_size < self.size)
+        leaders = mpi.COMM_WORLD.allgather(host.bcast(self.rank))
+        self.host, self.hosts = sorted(set(leaders)).index(leaders[self.rank]), len(set(leaders))
+        self.sharing_cores = count_sharing_cores(host)
+        # Within a host the cores do the copying, and the launcher sees a rank die.
+        has_threads = self.hosts > 1 and mpi.Query_thread() == mpi.THREAD_MULTIPLE
+        self.communicator = Communicator(mpi, in_background=has_threads)
+        self._heartbeat = Heartbeat(mpi, self._abort_with) if has_threads else None
         import tempfile  # noqa: PLC0415 - slow to import
 
         with tempfile.NamedTemporaryFile(prefix="jitloom-") as own:
@@ -157,6 +102,11 @@ class World:
         )
         os.register_at_fork(after_in_child=lambda: setattr(self, "is_active", False))
         atexit.register(self._leave)
+
+    def place_in(self, ranks: Ranks) -> RankInfo:
+        if not ranks:
+            return RankInfo(self.rank, self.size)
+        return RankInfo(ranks.index(self.rank), len(ranks))
 
     @property
     def can_communicate(self) -> bool:
@@ -215,14 +165,18 @@ class World:
         self._mpi.COMM_WORLD.Abort(1)
         os._exit(1)
 
+    def _abort_with(self, error: BaseException) -> None:
+        self.abort(type(error), error.with_traceback(None), None)
+
     def _leave(self) -> None:
-        """Exiting counts as a collective, so that no rank waits for one that has gone."""
         if self.can_communicate:
             try:
                 with self.communicating():
-                    self.communicator.match(Fingerprint("the end of its program"))
+                    self.communicator.leave()
+                if self._heartbeat is not None:
+                    self._heartbeat.stop()
             except BaseException as error:
-                self.abort(type(error), error.with_traceback(None), None)
+                self._abort_with(error)
 
 
 Bytes = NDArray[np.uint8]
@@ -232,7 +186,8 @@ def start_on_host(parts: Sequence[Bytes], result: Bytes) -> Callable[[], None]:
     """Start the next collective on host memory, and return the function that waits for it."""
     fingerprint, start = WORLD.next_collective()
     collective = start.collective
-    own = result.reshape(WORLD.size, -1)[WORLD.rank] if collective.kind == "all_gather" else result
+    rank, size = WORLD.place_in(collective.ranks)
+    own = result.reshape(size, -1)[rank] if collective.kind == "all_gather" else result
     if not parts:
         own.fill(0)
     elif not np.may_share_memory(parts[0], own):  # a lone part may lie there already
@@ -242,7 +197,7 @@ def start_on_host(parts: Sequence[Bytes], result: Bytes) -> Callable[[], None]:
 
     def wait() -> None:
         WORLD.communicator.wait(work)
-        if collective.kind == "reduce" and WORLD.rank != collective.root:
+        if collective.kind == "reduce" and rank != collective.root:
             result.fill(0)
 
     return wait

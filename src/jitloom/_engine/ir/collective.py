@@ -14,7 +14,9 @@ from jitloom._engine.ir.dtypes import DType
 from jitloom._engine.ir.node import Primitive
 from jitloom._engine.purity import opaque
 
-Kind: TypeAlias = Literal["all_reduce", "reduce", "broadcast", "all_gather"]
+Kind: TypeAlias = Literal["all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter"]
+Ranks: TypeAlias = tuple[int, ...]
+"""The members of a group, by their ranks in the job. The whole job is ()."""
 
 
 @opaque
@@ -26,14 +28,21 @@ class Collective:
     op: str = "add"
     """Or "mul", "maximum" or "minimum"."""
     root: int = 0
+    """Counted within the group."""
     subject: str = ""
     """Names the arrays in errors, if the program did not ask for the collective itself."""
     can_wait: bool = False
     """Whether the result is needed so late that all other work should go first."""
+    ranks: Ranks = ()
+
+    @property
+    def reduces(self) -> bool:
+        return "reduce" in self.kind
 
     def __str__(self) -> str:
-        details = [self.op] * self.kind.endswith("reduce")
-        details += [f"root {self.root}"] * (not self.kind.startswith("all"))
+        details = [self.op] * self.reduces
+        details += [f"root {self.root}"] * (self.kind in ("reduce", "broadcast"))
+        details += [f"ranks {list(self.ranks)}"] * bool(self.ranks)
         name = f"{self.kind} ({', '.join(details)})" if details else self.kind
         return f"{name} of {self.subject}" if self.subject else name
 

@@ -6,31 +6,26 @@ second time, and a collective must not be repeated.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from itertools import accumulate
-from typing import NamedTuple
 
+from jitloom._engine.backends.world import RankInfo
 from jitloom._engine.errors import GradientError
 from jitloom._engine.ir.collective import Collective, Start, Wait
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import BOOL, INT32, DType
-from jitloom._engine.ir.elementwise import full_like
+from jitloom._engine.ir.elementwise import NE, full_like, where
 from jitloom._engine.ir.node import ArrayType, Node, stored
 from jitloom._engine.ir.reindex import reshape
 from jitloom._engine.ops.indexing import narrow
+from jitloom._engine.ops.manipulation import stack
 from jitloom._engine.ops.shapes import fusible_copy
-from jitloom._engine.purity import opaque
-
-
-@opaque
-class RankInfo(NamedTuple):
-    rank: int
-    size: int
 
 
 def _wire_dtype(dtype: DType, collective: Collective) -> DType:
     """MPI and NCCL do not both reduce 16-bit types or bools."""
-    if not collective.kind.endswith("reduce") or (dtype.itemsize != 2 and dtype is not BOOL):
+    if not collective.reduces or (dtype.itemsize != 2 and dtype is not BOOL):
         return dtype
     return dtype.working if dtype.is_float else INT32
 
@@ -39,12 +34,27 @@ def _wire_dtype(dtype: DType, collective: Collective) -> DType:
 def exchange(*arrays: Node, collective: Collective, place: RankInfo) -> Node:
     """The collective's result for `arrays`, which have one dtype and are laid end to end.
 
-    A gather gives those of each rank in turn. A reduction to a root gives zeros elsewhere.
+    A gather gives those of each rank in turn. A reduction to a root gives zeros elsewhere. Of a
+    reduce-scatter's result, only this rank's share may be read.
     """
     dtype = _wire_dtype(arrays[0].dtype, collective)
-    parts = [stored(x.cast(dtype), range(x.ndim)) for x in arrays if x.size != 0]
+    parts = [x.cast(dtype) for x in arrays if x.size != 0]
+    if not (parts and dtype.is_float and collective.op in ("maximum", "minimum")):
+        return _exchanged(parts, dtype, collective, place)
+    # MPI and NCCL keep or drop a NaN by the order of the operands, so each element has a flag.
+    raised = 1 if collective.op == "maximum" else -1
+    flagged = [stack(x, NE(x, x).cast(dtype) * raised, axis=x.ndim) for x in parts]
+    flat = _exchanged(flagged, dtype, collective, place)
+    count = sum(x.size for x in parts)
+    pairs = reshape(flat, (count, 2))
+    values, flags = (reshape(narrow(pairs, 1, n, 1), (count,)) for n in range(2))
+    return where(NE(flags, 0), math.nan, values)
+
+
+def _exchanged(arrays: list[Node], dtype: DType, collective: Collective, place: RankInfo) -> Node:
+    parts = [stored(x, range(x.ndim)) for x in arrays]
     # Even with nothing to send, the other ranks must find that this one agrees.
-    length = sum(x.size for x in parts) if parts else 1
+    length = sum(x.size for x in parts) if parts else place.size
     type = ArrayType([length * (place.size if collective.kind == "all_gather" else 1)], dtype)
     started = Node(Start(collective, dtype, len(parts)), tuple(parts), type)
     return Node(Wait(collective.can_wait), (started,), type)

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, wraps
-from typing import Any, ClassVar, ParamSpec, TypeAlias
+from typing import Any, ClassVar, ParamSpec, Self, TypeAlias
 
 import numpy as np
 
 from jitloom._engine.backends.base import LOCK
-from jitloom._engine.backends.world import WORLD
-from jitloom._engine.errors import GradientError, ShapeError
+from jitloom._engine.backends.world import WORLD, RankInfo
+from jitloom._engine.errors import DistributedError, GradientError, ShapeError
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.layers.optimization import Rule
 from jitloom._engine.layers.trees import tree_map
@@ -27,9 +27,10 @@ from jitloom._engine.tensor.updates import Updates
 from jitloom._jittor.arguments import check_type
 from jitloom._jittor.creation import zeros
 from jitloom._jittor.functions import detach
-from jitloom._jittor.mpi import broadcast_parameters
+from jitloom._jittor.mpi import broadcast_from_owners, broadcast_parameters
 from jitloom._jittor.var import Var, record_all
 from jitloom.distributed._data_parallel import mean_gradients
+from jitloom.distributed._zero import assign_owners
 
 Parameters: TypeAlias = Iterable[Var] | Iterable[Mapping[str, Any]]
 Group: TypeAlias = dict[str, Any]
@@ -60,6 +61,9 @@ class Optimizer:
 
     _setting_names: ClassVar[tuple[str, ...]] = ("lr",)
     _state_keys: ClassVar[tuple[str, ...]] = ()
+    __place: RankInfo | None = None
+    """The rank whose share of the state it holds, if that is sharded."""
+    __owners: list[list[int]]
 
     @accepting_parameters
     def __init__(self, params: Parameters, lr: float, param_sync_iter: int = 10000) -> None:
@@ -85,6 +89,50 @@ class Optimizer:
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         self.param_groups.append(_new_group(group, self.param_groups, self._state_keys))
         broadcast_parameters(self.param_groups[-1]["params"])
+        if self.__place is not None:
+            self.shard_state()
+
+    def shard_state(self) -> Self:
+        """Keep each parameter's state on one rank only, which updates it for all.
+
+        The groups then hold None for the rest. All ranks must call `state_dict` together, and it
+        gives the whole state, which loads on any number of ranks, sharded or not.
+        """
+        if not self._state_keys or type(self).step.__module__.partition(".")[0] != "jitloom":
+            raise TypeError(
+                f"Only a built-in step can be sharded, and {type(self).__name__} has its own."
+            )
+        if WORLD.is_active:
+            self.__place = self.__place or WORLD.place_in(())
+            self.__owners = assign_owners([g["params"] for g in self.param_groups], WORLD.size)
+            for group, owners in zip(self.param_groups, self.__checked_owners(), strict=True):
+                for key in self._state_keys:
+                    pairs = zip(group[key], owners, strict=True)
+                    group[key] = [x if owner == WORLD.rank else None for x, owner in pairs]
+        return self
+
+    def __checked_owners(self) -> list[list[int]]:
+        if not WORLD.is_active or self.__place != WORLD.place_in(()):
+            raise DistributedError(
+                "This optimiser has only one rank's share of the state, and needs the other ranks.",
+                hint="Use it outside single_process_scope, and save its state_dict, not itself.",
+            )
+        return self.__owners
+
+    def __whole_groups(self) -> list[Group]:
+        groups = [*map(_own_entries, self.param_groups)]
+        if self.__place is not None:
+            for whole, group, owners in zip(
+                groups, self.param_groups, self.__checked_owners(), strict=True
+            ):
+                for key in self._state_keys:
+                    pairs = zip(group["params"], group[key], strict=True)
+                    whole[key] = [
+                        _new_state(x) if own is None else _copied(own) for x, own in pairs
+                    ]
+                    broadcast_from_owners(whole[key], owners, "optimiser state")
+            Updates().commit()  # so that a rank which does not save it holds up no other
+        return groups
 
     def set_input_into_param_group(self, inputs: Var | Iterable[Any]) -> None:
         """Also differentiate as far as `inputs`, so that the backward hooks on the way run."""
@@ -99,7 +147,7 @@ class Optimizer:
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of all but the parameters, as dicts, lists, numbers and Vars."""
         groups = self.param_groups
-        state = {"defaults": {**self.defaults, "param_groups": [*map(_own_entries, groups)]}}
+        state = {"defaults": {**self.defaults, "param_groups": self.__whole_groups()}}
         # Jittor leaves stale gradients in its groups, so those not yet applied get their own key.
         due = {"gradients": [g.get("grads") for g in groups]} if self._passes_gathered else {}
         return dict(_copied(state | due))
@@ -135,6 +183,8 @@ class Optimizer:
             group.clear()
             group.update(new)
         self._passes_gathered = int(any("grads" in group for group in groups))
+        if self.__place is not None:
+            self.shard_state()
 
     def zero_grad(self) -> None:
         """Forget the gradients that `backward` has accumulated."""
@@ -241,9 +291,20 @@ class Optimizer:
         except BaseException:
             self.n_step -= passes
             raise
+        if self.__place is not None:
+            self.__share_updates()
         # The first time is for a program that draws its weights after making the optimiser.
         if WORLD.is_active and (self.n_step - 1) % max(self.param_sync_iter, 1) < passes:
             broadcast_parameters([each for group in self.param_groups for each in group["params"]])
+
+    def __share_updates(self) -> None:
+        params = [each for group in self.param_groups for each in group["params"]]
+        owners = [owner for each in self.__owners for owner in each]
+        trained = [n for n, each in enumerate(params) if not each._grad_fn.stopped]
+        broadcast_from_owners(
+            [params[n] for n in trained], [owners[n] for n in trained], "parameters"
+        )
+        Updates().commit()
 
     def step(self, loss: Var | None = None, retain_graph: bool = False) -> None:
         """Take the gradients of `loss`, if given; update the parameters; clear the gradients.
@@ -257,7 +318,8 @@ class Optimizer:
     def __record(self) -> None:
         """Every group is checked before the first is changed."""
         rules = [self._fused_rule(group) for group in self.param_groups]
-        operands = [_operands(g, rule) for g, rule in zip(self.param_groups, rules, strict=True)]
+        owners = [None] * len(rules) if self.__place is None else self.__checked_owners()
+        operands = [*map(_operands, self.param_groups, rules, owners)]
         updates = self.__updates = self.__updates or Updates()
         for rule, (state, grads) in zip(rules, operands, strict=True):
             if grads:
@@ -289,10 +351,14 @@ def _accumulated(parameter: Var, before: Var | None, found: Tracked | None) -> V
     return _zero_gradient(parameter)
 
 
-def _operands(group: Group, rule: Rule) -> tuple[list[Var], list[Var]]:
-    """The state and the gradients of the group's parameters that are not stopped."""
+def _operands(group: Group, rule: Rule, owners: list[int] | None) -> tuple[list[Var], list[Var]]:
+    """The state and the gradients of the group's parameters that this rank updates."""
     params = group["params"]
     chosen = [n for n, each in enumerate(params) if not each._grad_fn.stopped]
+    if owners is not None:
+        own = [n for n in chosen if owners[n] == WORLD.rank]
+        keys = "params", "grads", *rule.keys
+        return _operands({key: [group[key][n] for n in own] for key in keys}, rule, None)
     for key in ("grads", *rule.keys) if chosen else ():
         _check_per_parameter(params, key, group.get(key))
     state = [group[key][n] for n in chosen for key in ("params", *rule.keys)]

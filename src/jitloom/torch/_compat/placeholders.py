@@ -48,8 +48,8 @@ PLACEHOLDERS = {
     "backends.quantized": "engine='none' supported_engines=['none']",
     "cuda": "CUDAGraph graph graph_pool_handle make_graphed_callables",
     "distributed": (
-        "DeviceMesh DistBackendError DistError FileStore P2POp Store TCPStore all_to_all_single "
-        "get_process_group_ranks init_device_mesh is_ucc_available? is_xccl_available?"
+        "DeviceMesh DistBackendError DistError FileStore Store TCPStore init_device_mesh "
+        "is_ucc_available? is_xccl_available?"
     ),
     "distributed._composable.fsdp": "FSDPModule MixedPrecisionPolicy fully_shard",
     "distributed._functional_collectives": (
@@ -61,6 +61,7 @@ PLACEHOLDERS = {
         "CheckpointImpl.NO_REENTRANT CheckpointWrapper apply_activation_checkpointing "
         "checkpoint_wrapper"
     ),
+    "distributed.algorithms.ddp_comm_hooks.post_localSGD_hook": "PostLocalSGDState",
     "distributed.algorithms.join": "Join Joinable JoinHook",
     "distributed.checkpoint": "FileSystemReader FileSystemWriter load save",
     "distributed.device_mesh": "DeviceMesh init_device_mesh",
@@ -74,9 +75,7 @@ PLACEHOLDERS = {
         "ModuleWrapPolicy lambda_auto_wrap_policy size_based_auto_wrap_policy "
         "transformer_auto_wrap_policy"
     ),
-    "distributed.nn": "all_gather",
-    "distributed.nn.functional": "all_gather",
-    "distributed.optim": "ZeroRedundancyOptimizer",
+    "distributed.optim": "DistributedOptimizer PostLocalSGDOptimizer",
     "distributed.rpc": "",
     "distributed.tensor": "DTensor Partial Placement Replicate Shard distribute_tensor",
     "distributed.tensor._utils": "compute_local_shape_and_global_offset",

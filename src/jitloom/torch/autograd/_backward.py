@@ -182,13 +182,12 @@ def backward(
         )
     wanted = None if inputs is None else {x._grad_node(): None for x in _targets(inputs)}
     seeds = _seeds(tensors, grad_tensors)
-    averaging = follower = None
+    averaging = None
     if DUE.replicas:
         from jitloom.torch.autograd._ddp import Averaging  # noqa: PLC0415 - slow to import
 
         averaging = Averaging([root for root, _ in seeds], wanted)
-        follower = averaging.reducer
-    grads = run(seeds, wanted, retain_graph, create_graph, follower=follower)
+    grads = run(seeds, wanted, retain_graph, create_graph, follower=averaging)
     if averaging is not None:
         averaging.finish(grads)
     for node, grad in grads.items():

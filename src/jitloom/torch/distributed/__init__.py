@@ -1,4 +1,4 @@
-"""Collectives among the ranks that an MPI launcher has started. There is one group, the world."""
+"""Collectives and messages among the ranks that an MPI launcher has started."""
 
 from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch.distributed.distributed_c10d import *  # noqa: F403

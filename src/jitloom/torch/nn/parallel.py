@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from jitloom import torch
 from jitloom._engine.backends.world import WORLD
-from jitloom.distributed._blocking import flush_collectives
-from jitloom.distributed._collectives import BUCKET_BYTES, broadcasts
+from jitloom.distributed._collectives import BUCKET_BYTES
 from jitloom.torch._compat.absent import absent, unsupported
 from jitloom.torch._compat.packages import alias_submodules
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.autograd._backward import DUE
 from jitloom.torch.autograd._ddp import Replica
-from jitloom.torch.distributed.distributed_c10d import _resolve_group
+from jitloom.torch.distributed._groups import resolve_group
+from jitloom.torch.distributed.utils import _broadcast, _sync_module_states
 from jitloom.torch.nn.modules.module import Module
 
 __all__ = ["DataParallel", "DistributedDataParallel"]
@@ -70,7 +70,7 @@ class DistributedDataParallel(Module):
         static_graph: bool = False,
     ) -> None:
         super().__init__()
-        self.process_group = _resolve_group(process_group)
+        self.process_group = resolve_group(process_group)
         trained = {name: x for name, x in module.named_parameters() if x.requires_grad}
         if not trained:
             raise RuntimeError("DistributedDataParallel got a module with nothing to train.")
@@ -82,20 +82,23 @@ class DistributedDataParallel(Module):
             torch.cuda.set_device(each)
         self.module, self.device_ids, self.output_device = module, device_ids, output_device
         self.dim, self.broadcast_buffers = dim, broadcast_buffers
-        self.find_unused_parameters = find_unused_parameters
+        self.find_unused_parameters, self.static_graph = find_unused_parameters, static_graph
         self.require_backward_grad_sync = True
         bucket_bytes = BUCKET_BYTES if bucket_cap_mb is None else int(bucket_cap_mb * (1 << 20))
-        self._replica = Replica(trained, find_unused_parameters or static_graph, bucket_bytes)
+        may_be_unused, ranks = find_unused_parameters or static_graph, self.process_group._ranks
+        self._replica = Replica(trained, may_be_unused, bucket_bytes, ranks)
         self._has_trained = True
         """Whether the last call may have moved the buffers apart."""
         if init_sync:
-            _broadcast(module.parameters(), "parameters")
-            _broadcast(module.buffers() if broadcast_buffers else (), "buffers")
-            flush_collectives()
+            _sync_module_states(module, process_group, bucket_bytes, 0, (), broadcast_buffers)
+
+    @property
+    def reducer(self) -> Replica:
+        return self._replica
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.broadcast_buffers and self._has_trained:
-            _broadcast(self.module.buffers(), "buffers")
+            _broadcast(self.module.buffers(), "buffers", self._replica.ranks)
         is_due = self._has_trained = torch.is_grad_enabled() and self.require_backward_grad_sync
         if torch.is_grad_enabled() and WORLD.is_active:
             DUE.mark(self._replica, is_due=is_due)
@@ -110,13 +113,6 @@ class DistributedDataParallel(Module):
             yield
         finally:
             self.require_backward_grad_sync = before
-
-
-def _broadcast(tensors: Iterable[Tensor], subject: str) -> None:
-    """Give every rank the values of rank 0."""
-    parts = [part.detach() for x in tensors for part in x._parts or (x,)]
-    for part, value in broadcasts(Tensor, parts, 0, subject):
-        part._rebind(*value._tracked())
 
 
 __path__: list[str] = []

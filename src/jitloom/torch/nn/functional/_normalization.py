@@ -9,6 +9,7 @@ from typing import Any
 
 from jitloom import torch
 from jitloom._engine.errors import ShapeError
+from jitloom._engine.ir.collective import Ranks
 from jitloom._engine.ops import normalization, reductions
 from jitloom._engine.tensor.saved import saving
 from jitloom.distributed._data_parallel import batch_norm_training
@@ -54,7 +55,7 @@ def batch_norm(
     momentum: Any = 0.1,
     eps: float = 1e-5,
     *,
-    _sync: bool = False,
+    _ranks: Ranks | None = None,
 ) -> Tensor:
     """In `training`, uses the batch's statistics and moves any running ones toward them."""
     if eps < 0 or (training and eps == 0):
@@ -68,14 +69,16 @@ def batch_norm(
         return in_format_of(record(normalization.batch_norm_inference, *operands), input)
     _check_paired("batch_norm", running_mean, running_var)
     shape = input._stored.type.shape
-    if not _sync:
+    if _ranks is None:
         _check_sample_count("batch_norm", input, math.prod(shape[:1] + shape[2:]))
         if 0 in shape:
             return input.clone()
     if running_mean is None or running_var is None:
         unused = input.new_zeros(shape[1:2])
         operands = input, weight, bias, unused, unused, eps
-    y, *averages = batch_norm_training(Tensor, *operands, momentum, unbiased=True, sync=_sync)
+    y, *averages = batch_norm_training(
+        Tensor, *operands, momentum, unbiased=True, sync=_ranks is not None, ranks=_ranks or ()
+    )
     if running_mean is not None and running_var is not None:
         _update_running(running_mean, running_var, averages)
     return in_format_of(y, input)

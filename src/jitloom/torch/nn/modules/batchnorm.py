@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from jitloom import torch
+from jitloom._engine.ir.collective import Ranks
 from jitloom.torch._compat.absent import publish_module
 from jitloom.torch._tensor.tensor import Tensor
-from jitloom.torch.distributed.distributed_c10d import _resolve_group, is_initialized
+from jitloom.torch.distributed._groups import is_initialized, resolve_group
 from jitloom.torch.nn import functional
 from jitloom.torch.nn.modules.lazy import LazyModuleMixin
 from jitloom.torch.nn.modules.module import Module
@@ -82,8 +83,8 @@ class _NormBase(Module):
 class _BatchNorm(_NormBase):
     """With `momentum=None`, the running statistics weigh all batches alike."""
 
-    def _spans_ranks(self) -> bool:
-        return False
+    def _spanned_ranks(self) -> Ranks | None:
+        return None
 
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
@@ -95,7 +96,7 @@ class _BatchNorm(_NormBase):
             momentum = 1 / count.double() if momentum is None else momentum
         options = self.training or mean is None, 0.0 if momentum is None else momentum, self.eps
         state = mean, variance, self.weight, self.bias
-        return functional.batch_norm(input, *state, *options, _sync=self._spans_ranks())
+        return functional.batch_norm(input, *state, *options, _ranks=self._spanned_ranks())
 
 
 class BatchNorm1d(_BatchNorm):
@@ -127,13 +128,16 @@ class SyncBatchNorm(_BatchNorm):
         bias: bool = True,
     ) -> None:
         if process_group is not None:
-            _resolve_group(process_group)  # which refuses any other than the world
+            resolve_group(process_group)
         settings = num_features, eps, momentum, affine, track_running_stats
         super().__init__(*settings, device, dtype, bias=bias)
         self.process_group = process_group
 
-    def _spans_ranks(self) -> bool:
-        return self.training and is_initialized() and _resolve_group().size() > 1
+    def _spanned_ranks(self) -> Ranks | None:
+        if not (self.training and is_initialized()):
+            return None
+        group = resolve_group(self.process_group)
+        return group._ranks if group.size() > 1 else None
 
     @classmethod
     def convert_sync_batchnorm(cls, module: Module, process_group: Any = None) -> Module:
