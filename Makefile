@@ -4,7 +4,7 @@ NEWEST := 3.14
 # The tests import a small part of these packages, so compiling them all would waste a minute.
 PIP_LIBRARIES := .venv-libraries/bin/pip install --quiet --no-compile
 
-.PHONY: demo test test-newest test-libraries test-slow fuzz lint benchmark
+.PHONY: demo test test-newest test-open-mpi test-libraries test-slow fuzz lint benchmark
 
 demo: .venv/.installed
 	$(BIN)/jitloom demo
@@ -15,6 +15,12 @@ test: .venv/.installed-dev
 # The converter interprets Python, and the engine counts its references.
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/python -m pytest -q -n auto --without-torch tests/static tests/engine
+
+# The wheel of mpi4py loads either MPI. The jobs have more ranks than some hosts have cores.
+test-open-mpi: .venv/.installed-dev .venv-open-mpi/.installed
+	JITLOOM_TEST_MPIEXEC="$(CURDIR)/.venv-open-mpi/bin/mpiexec" \
+	MPI4PY_LIBMPI="$(CURDIR)/.venv-open-mpi/lib/libmpi.so" \
+	$(BIN)/pytest -q tests/distributed -k "not test_alone and not emulated and not cnn" $(OPTIONS)
 
 # The first run is on PyTorch, and records what the second, on jitloom, must give.
 test-libraries: .venv-libraries/.installed
@@ -55,6 +61,11 @@ $(BIN)/pip:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-newest" --override-channels \
 		--channel conda-forge python=$(NEWEST) pip
 	.venv-newest/bin/python -m pip install --quiet --editable . pytest pytest-xdist
+	@touch $@
+
+.venv-open-mpi/.installed:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-open-mpi" --override-channels \
+		--channel conda-forge "openmpi=5"
 	@touch $@
 
 .venv-libraries/.installed: pyproject.toml $(wildcard tests/libraries/requirements*.txt)

@@ -1,68 +1,97 @@
-"""Training throughput of several MPI ranks on this host beside one process, with a thread each.
+"""Training throughput of several MPI ranks on this host, with a thread each.
 
-Every rank takes the batch that the one process takes. Rounds alternate between the two.
+Each round times one process alone, then all processes side by side without exchanging anything,
+then the same processes as the ranks of a job. All take the same batch. The second figure is what
+the host allows, so the third falls short of it only by the exchange.
 """
 
 import argparse
 import os
-import shutil
 import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 
+import jitloom as jt
 from benchmarks.contenders import make_step
 from benchmarks.workloads import WORKLOADS
+from jitloom.cli._torchrun import find_mpiexec
 
 WORKLOAD = "ResNet-18 training"
-TARGET_RANKS, TARGET = 2, 1.7
-WARM_UP_STEPS = 4
+TARGET = 0.92
+WARM_UP_STEPS = 3
 
 
-def measure(contender, steps):
-    """Prints the median seconds of a step. Ranks keep pace, so rank 0 speaks for all."""
-    step, seconds = make_step(WORKLOADS[WORKLOAD], contender), []
-    for _ in range(WARM_UP_STEPS + int(steps)):
-        start = time.perf_counter()
+def steps_a_second(step, count):
+    start = time.perf_counter()
+    for _ in range(count):
         step()
-        seconds.append(time.perf_counter() - start)
-    if sys.modules["jitloom"].rank == 0:
-        print(statistics.median(seconds[WARM_UP_STEPS:]))
+    return count / (time.perf_counter() - start)
 
 
-def step_seconds(launcher, contender, steps):
-    code = "import sys, benchmarks.scaling as b; b.measure(*sys.argv[1:])"
-    command = [*launcher, sys.executable, "-c", code, contender, str(steps)]
-    variables = os.environ | {"OMP_NUM_THREADS": "1"}
-    return float(subprocess.check_output(command, env=variables, stdin=subprocess.DEVNULL))
+def measure(contender, rounds, count):
+    """For each round, the steps a second of one process, of independent ones, and of ranks."""
+    together = make_step(WORKLOADS[WORKLOAD], contender)
+    steps_a_second(together, WARM_UP_STEPS)
+    with jt.single_process_scope():
+        apart = make_step(WORKLOADS[WORKLOAD], contender)
+        steps_a_second(apart, WARM_UP_STEPS)
+    for _ in range(rounds):
+        jt.mpi.barrier()
+        with jt.single_process_scope() as is_first:
+            alone = steps_a_second(apart, count) if is_first else 0.0
+        jt.mpi.barrier()
+        with jt.single_process_scope():
+            independent = steps_a_second(apart, count)
+        jt.mpi.barrier()
+        yield (
+            jt.array([alone, independent, steps_a_second(together, count)])
+            .mpi_all_reduce()
+            .tolist()
+        )
+
+
+def spread(ratios, form):
+    low, middle, high = (f"{pick(ratios):{form}}" for pick in (min, statistics.median, max))
+    return f"{middle}, from {low} to {high} by round"
+
+
+def report(rounds):
+    size = jt.world_size
+    alone, independent, ranks = map(statistics.median, zip(*rounds, strict=True))
+    shares = [ranks / independent for _, independent, ranks in rounds]
+    print(f"{WORKLOAD}, {WORKLOADS[WORKLOAD].size} on each of {size} ranks; medians")
+    print(
+        f"a step: {1e3 / alone:.0f} ms alone, {1e3 * size / independent:.0f} ms side by side, ",
+        end="",
+    )
+    print(f"{1e3 * size / ranks:.0f} ms in the job")
+    print("independent processes over one:", spread([x[1] / x[0] for x in rounds], ".2f"))
+    print("ranks over one process:", spread([x[2] / x[0] for x in rounds], ".2f"))
+    print("ranks over independent processes:", spread(shares, ".0%"))
+    print(
+        f"the target of {TARGET:.0%} is {'met' if statistics.median(shares) >= TARGET else 'missed'}"
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
-    parser.add_argument("--ranks", type=int, default=TARGET_RANKS)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=10, help="timed in each round")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=8, help="of each kind in a round")
     parser.add_argument("--static", action="store_true", help="convert the step with to_static")
     arguments = parser.parse_args()
-    folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    if not (mpiexec := shutil.which("mpiexec", path=folders)):
+    if jt.in_mpi:
+        contender = "static" if arguments.static else "jitloom"
+        rounds = list(measure(contender, arguments.rounds, arguments.steps))
+        if jt.rank == 0:
+            report(rounds)
+        return
+    if not (mpiexec := find_mpiexec()):
         parser.error("there is no mpiexec; `pip install mpi4py mpich` brings one")
-
-    ranks, contender = arguments.ranks, "static" if arguments.static else "jitloom"
-    launchers = [], [mpiexec, "-n", str(ranks)]
-    rounds = [
-        [step_seconds(launcher, contender, arguments.steps) for launcher in launchers]
-        for _ in range(arguments.rounds)
-    ]
-    alone, together = map(statistics.median, zip(*rounds, strict=True))
-    gains = [ranks * one / several for one, several in rounds]
-    gain = statistics.median(gains)
-    print(f"{WORKLOAD}, {WORKLOADS[WORKLOAD].size} on each rank; medians")
-    print(f"one process: {1000 * alone:.0f} ms a step; {ranks} ranks: {1000 * together:.0f} ms")
-    print(f"throughput: {gain:.2f} times, from {min(gains):.2f} to {max(gains):.2f} by round")
-    if ranks == TARGET_RANKS:
-        print(f"the target of {TARGET} is {'met' if gain >= TARGET else 'missed'}")
+    command = [mpiexec, "-n", str(arguments.ranks), sys.executable, "-m", "benchmarks.scaling"]
+    variables = os.environ | {"OMP_NUM_THREADS": "1", "JITLOOM_MPI": "1"}
+    subprocess.run([*command, *sys.argv[1:]], env=variables, stdin=subprocess.DEVNULL, check=True)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,12 @@ import pytest
 from jitloom.cli._torchrun import find_mpiexec
 
 PROGRAMS = Path(__file__).parent / "programs"
-HUNG_SECONDS = int(os.environ.get("HUNG", 240))
+HUNG_SECONDS = 240
+FOR_OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
 
 
 @pytest.fixture(scope="session")
@@ -43,7 +48,7 @@ def launch(mpiexec):
         variables["PYTHONPATH"] = os.pathsep.join([*paths, str(PROGRAMS.parents[1])])
         with subprocess.Popen(
             command,
-            env=os.environ | variables,
+            env=os.environ | FOR_OPEN_MPI | variables,
             text=True,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

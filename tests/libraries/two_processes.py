@@ -1,12 +1,10 @@
 """Trains with each library on two processes. Rank 0 saves the results in `results.pt`."""
 
-# ruff: noqa: E402 - torchmetrics imports torchvision
-
 import torch
 from conftest import let_torchvision_import
 
 if "jitloom" not in torch.__version__:
-    let_torchvision_import(torch)
+    let_torchvision_import(torch)  # which torchmetrics imports
 
 import accelerate
 import lightning

@@ -8,7 +8,7 @@ import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from jitloom.cli._main import UsageError
@@ -39,7 +39,11 @@ def _rank_count(given: str) -> int:
     from jitloom._engine.backends import gpu_count  # noqa: PLC0415 - slow to import
     from jitloom._engine.backends.host import usable_cpus  # noqa: PLC0415
 
-    counters = {"gpu": gpu_count, "cpu": usable_cpus, "auto": lambda: gpu_count() or usable_cpus()}
+    counters: dict[str, Callable[[], int]] = {
+        "gpu": gpu_count,
+        "cpu": usable_cpus,
+        "auto": lambda: gpu_count() or usable_cpus(),
+    }
     if given not in counters and not given.isdecimal():
         raise UsageError(f"--nproc-per-node takes a number, gpu, cpu or auto, not {given!r}.")
     if not (count := counters[given]() if given in counters else int(given)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 from jitloom._engine.tensor.base import TensorBase
@@ -14,7 +15,7 @@ def assign_owners(groups: Iterable[Sequence[TensorBase]], ranks: int) -> list[li
     """
     loads, owners = [0] * ranks, []
     for params in groups:
-        sizes, chosen = [x._stored.type.size for x in params], [0] * len(params)
+        sizes, chosen = [math.prod(x._stored.type.shape) for x in params], [0] * len(params)
         for n in sorted(range(len(params)), key=sizes.__getitem__, reverse=True):
             chosen[n] = loads.index(min(loads))
             loads[chosen[n]] += sizes[n]

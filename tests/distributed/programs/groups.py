@@ -16,7 +16,7 @@ from jitloom.torch import nn
 dist.init_process_group()
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
 NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
-ENDS, LOW = dist.new_group([2, 0]), dist.new_group([0, 1])
+ENDS, LOW = dist.new_group([2, 0]), dist.new_group([0, 1], backend="nccl")
 
 
 def own(rank=RANK):
@@ -40,6 +40,8 @@ def subgroups():
         assert part.tolist() == (own(0) + own(2) if RANK else own()).tolist()
         with pytest.raises(ValueError, match=r"Rank 1 is not in the group of ranks \[0, 2\]"):
             dist.broadcast(own(), 1, group=ENDS)
+    dist.all_reduce(count := torch.tensor([(1 << 40) + 3 * RANK]), dist.ReduceOp.AVG, LOW)
+    assert RANK == 2 or count.item() == (1 << 40) + 1
     alone, _ = dist.new_subgroups(1)
     dist.all_reduce(same := own(), group=alone)
     assert same.tolist() == own().tolist()
@@ -101,11 +103,13 @@ def training_in_a_subgroup():
         return
     model = nn.Sequential(nn.SyncBatchNorm(1, momentum=1.0, process_group=ENDS), nn.Linear(1, 1))
     nn.init.constant_(model[1].weight, RANK + 1.0)
+    model.register_buffer("private", own())
+    model._ddp_params_and_buffers_to_ignore = ["private"]
     model = nn.parallel.DistributedDataParallel(model, process_group=ENDS)
     (model(own()[:, None]).mean() * (RANK + 1)).backward()
     norm, linear = model.module
     assert_allclose([norm.running_mean.item(), linear.bias.grad.item()], [12.5, 2], 1e-6)
-    assert linear.weight.item() == 1
+    assert (linear.weight.item(), model.module.private[0].item()) == (1, 10 * RANK)
 
 
 def compiled():

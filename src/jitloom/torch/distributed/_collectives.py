@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
+from functools import partial
 from typing import Any
 
 from jitloom import torch
@@ -17,7 +18,13 @@ from jitloom.torch._compat.absent import unsupported
 from jitloom.torch._tensor.grad_mode import Mode
 from jitloom.torch._tensor.recording import tensors_in
 from jitloom.torch._tensor.tensor import Tensor
-from jitloom.torch.distributed._groups import ProcessGroup, is_outside, peer_in, resolve_group
+from jitloom.torch.distributed._groups import (
+    Backend,
+    ProcessGroup,
+    is_outside,
+    peer_in,
+    resolve_group,
+)
 
 
 class ReduceOp(Enum):
@@ -57,18 +64,31 @@ def _real_parts(who: str, tensor: Tensor) -> Sequence[Tensor]:
 def _combine(tensor: Tensor, collective: Collective, *, mean: bool, keep: bool = True) -> None:
     with Mode(False):
         for part in _real_parts(collective.kind, tensor):
-            result = reduce_or_broadcast(Tensor, part, collective, mean=mean)
-            if keep:
-                part._write(result)
+            _write(
+                part, partial(reduce_or_broadcast, Tensor, part, collective), collective, mean, keep
+            )
 
 
-def _op_name(who: str, tensor: Tensor, op: ReduceOp) -> str:
+def _write(
+    part: Tensor, exchanged: Callable[..., Tensor], collective: Collective, mean: bool, keep: bool
+) -> None:
+    """The mean of integers is truncated, as NCCL's is."""
+    truncates = mean and not part.is_floating_point()
+    result = exchanged(mean=mean and not truncates)
+    if truncates and WORLD.is_active:
+        result = result.div(WORLD.place_in(collective.ranks).size, rounding_mode="trunc")
+    if keep:
+        part._write(result)
+
+
+def _op_name(who: str, tensor: Tensor, op: ReduceOp, group: ProcessGroup) -> str:
     if not isinstance(op, ReduceOp):
         raise TypeError(f"{who} takes a ReduceOp, but got {op!r}.")
     is_complex = len(_real_parts(who, tensor)) > 1
     is_linear = op is ReduceOp.SUM or op is ReduceOp.AVG
     is_whole = not (is_complex or tensor.is_floating_point())
-    if (is_complex and not is_linear) or (is_whole and op is ReduceOp.AVG):
+    has_no_mean = tensor.dtype is torch.bool or (is_whole and group.name() == Backend.GLOO)
+    if (is_complex and not is_linear) or (has_no_mean and op is ReduceOp.AVG):
         raise DTypeError(f"{who} cannot take the {op.name} of {tensor.dtype}.")
     return "add" if is_linear else op.value
 
@@ -78,8 +98,9 @@ def all_reduce(
 ) -> Work | None:
     if is_outside(group):
         return None
-    name, ranks = _op_name("all_reduce", tensor, op), resolve_group(group)._ranks
-    _combine(tensor, Collective("all_reduce", name, ranks=ranks), mean=op is ReduceOp.AVG)
+    members = resolve_group(group)
+    name = _op_name("all_reduce", tensor, op, members)
+    _combine(tensor, Collective("all_reduce", name, ranks=members._ranks), mean=op is ReduceOp.AVG)
     return completed(async_op)
 
 
@@ -95,7 +116,9 @@ def reduce(
     if is_outside(group):
         return None
     members, root = resolve_group(group), peer_in("reduce", group, "dst", dst, group_dst)
-    collective = Collective("reduce", _op_name("reduce", tensor, op), root, ranks=members._ranks)
+    collective = Collective(
+        "reduce", _op_name("reduce", tensor, op, members), root, ranks=members._ranks
+    )
     _combine(tensor, collective, mean=op is ReduceOp.AVG, keep=members.rank() == root)
     return completed(async_op)
 
@@ -124,12 +147,14 @@ def reduce_scatter_single(
     if is_outside(group):
         return None
     who, members = "reduce_scatter", resolve_group(group)
-    collective = Collective("reduce_scatter", _op_name(who, input, op), ranks=members._ranks)
+    collective = Collective(
+        "reduce_scatter", _op_name(who, input, op, members), ranks=members._ranks
+    )
     _check_shares(who, input, output, members)
     with Mode(False):
         for part, whole in zip(_real_parts(who, output), _real_parts(who, input), strict=True):
-            mean = op is ReduceOp.AVG
-            part._write(_collectives.reduce_scatter(Tensor, whole, part, collective, mean=mean))
+            scatter = partial(_collectives.reduce_scatter, Tensor, whole, part, collective)
+            _write(part, scatter, collective, op is ReduceOp.AVG, keep=True)
     return completed(async_op)
 
 

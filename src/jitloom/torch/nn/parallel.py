@@ -21,6 +21,9 @@ from jitloom.torch.nn.modules.module import Module
 
 __all__ = ["DataParallel", "DistributedDataParallel"]
 
+_IGNORED = "_ddp_params_and_buffers_to_ignore"
+"""A module's list of the tensors that each rank keeps to itself."""
+
 
 class DataParallel(Module):
     """Runs `module` on the GPU if there is one. Its keys begin with "module.", as PyTorch's do."""
@@ -71,7 +74,10 @@ class DistributedDataParallel(Module):
     ) -> None:
         super().__init__()
         self.process_group = resolve_group(process_group)
-        trained = {name: x for name, x in module.named_parameters() if x.requires_grad}
+        ignored = getattr(module, _IGNORED, ())
+        trained = {
+            n: x for n, x in module.named_parameters() if x.requires_grad and n not in ignored
+        }
         if not trained:
             raise RuntimeError("DistributedDataParallel got a module with nothing to train.")
         if any(x.is_complex() for x in trained.values()):
@@ -90,7 +96,11 @@ class DistributedDataParallel(Module):
         self._has_trained = True
         """Whether the last call may have moved the buffers apart."""
         if init_sync:
-            _sync_module_states(module, process_group, bucket_bytes, 0, (), broadcast_buffers)
+            _sync_module_states(module, process_group, bucket_bytes, 0, ignored, broadcast_buffers)
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        """Lightning looks in it for advice, of which there is none."""
+        return {}
 
     @property
     def reducer(self) -> Replica:
@@ -98,7 +108,9 @@ class DistributedDataParallel(Module):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.broadcast_buffers and self._has_trained:
-            _broadcast(self.module.buffers(), "buffers", self._replica.ranks)
+            ignored = getattr(self.module, _IGNORED, ())
+            buffers = [x for name, x in self.module.named_buffers() if name not in ignored]
+            _broadcast(buffers, "buffers", self._replica.ranks)
         is_due = self._has_trained = torch.is_grad_enabled() and self.require_backward_grad_sync
         if torch.is_grad_enabled() and WORLD.is_active:
             DUE.mark(self._replica, is_due=is_due)
