@@ -69,9 +69,8 @@ def report(rounds):
     print("independent processes over one:", spread([x[1] / x[0] for x in rounds], ".2f"))
     print("ranks over one process:", spread([x[2] / x[0] for x in rounds], ".2f"))
     print("ranks over independent processes:", spread(shares, ".0%"))
-    print(
-        f"the target of {TARGET:.0%} is {'met' if statistics.median(shares) >= TARGET else 'missed'}"
-    )
+    is_met = statistics.median(shares) >= TARGET
+    print(f"the target of {TARGET:.0%} is {'met' if is_met else 'missed'}")
 
 
 def main():

@@ -1,7 +1,5 @@
 """What only Open MPI shows. `make test-open-mpi` runs the other jobs under it too."""
 
-import re
-
 import pytest
 
 from jitloom._engine.backends.host import usable_cpus
@@ -11,8 +9,8 @@ def test_its_default_binding_leaves_no_core_idle(launch, is_open_mpi, monkeypatc
     if not is_open_mpi or usable_cpus() < 2:
         pytest.skip("This needs Open MPI and two cores.")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert f"to {usable_cpus()} cores" in launch(1, "binding.py")
-    assert re.search(r"from (\d+) to \1 cores", launch(1, "binding.py", OMP_NUM_THREADS="1"))
+    assert f"from 1 to {usable_cpus()} cores" in launch(1, "binding.py")
+    assert "from 1 to 1 cores" in launch(1, "binding.py", OMP_NUM_THREADS="1")
 
 
 @pytest.mark.slow

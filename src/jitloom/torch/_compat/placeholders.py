@@ -23,6 +23,7 @@ PLACEHOLDERS = {
         "Value has_mkl=False has_openmp=False"
     ),
     "_C": "Graph Node ScriptFunction ScriptModule Value",
+    "_C._distributed_c10d": "Reducer",
     "_custom_ops": "get_ctx",
     "_dynamo": "OptimizedModule",
     "_dynamo.eval_frame": "OptimizedModule",
