@@ -7,15 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from jitloom.cli._torchrun import find_mpiexec
+from jitloom.cli._torchrun import OVERSUBSCRIBE, find_mpiexec
 
 PROGRAMS = Path(__file__).parent / "programs"
 HUNG_SECONDS = 240
-FOR_OPEN_MPI = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-}
+AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
 
 @pytest.fixture(scope="session")
@@ -44,11 +40,12 @@ def launch(mpiexec):
         start = [*launcher, "-n", str(ranks)] if ranks else []
         python = [sys.executable, "-W", "error", *options]
         command = [*start, *python, PROGRAMS / program, *map(str, arguments)]
+        variables |= OVERSUBSCRIBE if ranks != 1 else {}  # which also turns binding off
         paths = [*map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
         variables["PYTHONPATH"] = os.pathsep.join([*paths, str(PROGRAMS.parents[1])])
         with subprocess.Popen(
             command,
-            env=os.environ | FOR_OPEN_MPI | variables,
+            env=os.environ | AS_ROOT | variables,
             text=True,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

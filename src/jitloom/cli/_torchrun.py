@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from jitloom.cli._main import UsageError
 
-_OVERSUBSCRIBE = {
+OVERSUBSCRIBE = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
@@ -64,7 +64,7 @@ def launch(ranks: str, words: Sequence[str]) -> NoReturn:
     if not (importlib.util.find_spec("mpi4py") and (mpiexec := find_mpiexec())):
         raise UsageError("This needs mpi4py and mpiexec. `pip install mpi4py mpich` brings both.")
     command = [mpiexec, "-n", str(count), sys.executable, "-u", "-m", "jitloom", "run", *words]
-    variables = _OVERSUBSCRIBE | dict(os.environ)
+    variables = OVERSUBSCRIBE | dict(os.environ)
     variables.pop("JITLOOM_MPI", None)  # the ranks would each train alone
     os.execve(mpiexec, command, variables)
 
