@@ -12,7 +12,7 @@ from jitloom._engine.ir.dtypes import BOOL, INT16, INT32, INT64, UINT8, UINT64
 from jitloom._engine.ir.elementwise import OPS, constant, where
 from jitloom._engine.ir.graph import Graph, Input
 from jitloom._engine.ir.node import ArrayType, Node, Parameter, topological
-from jitloom._engine.ir.reindex import axes_over, index, reindex
+from jitloom._engine.ir.reindex import axes_over, index, reindex, reindex_reduce
 from jitloom._engine.ir.row_ops import argsort
 from jitloom.torch.nn import functional
 
@@ -38,6 +38,11 @@ def computed(x):
     return x
 
 
+def with_ignored_prompt(labels):
+    labels[:2] = -100
+    return labels
+
+
 PROGRAMS = {
     "uploaded": lambda n: lookup(cuda([0, n, 3])),
     "negative": lambda n: torch.ones(6, device="cuda")[cuda([-n - 1, -2, 1, 5])],
@@ -45,6 +50,8 @@ PROGRAMS = {
     "ignored above": lambda n: loss(cuda([255, 1, n, 0]), ignore_index=255),
     "shifted and padded": lambda n: loss(functional.pad(cuda([0, 1, n]), (0, 1), value=-100)[1:]),
     "masked": lambda n: loss((x := cuda([2, 1, n])).masked_fill(x == 1, -100)),
+    "overwritten": lambda n: loss(cuda([2, 1, n]).index_fill_(0, cuda([1]), -100)),
+    "partly overwritten": lambda n: loss(with_ignored_prompt(cuda([2, 1, 0, n]))),
     "positions": lambda n: lookup(torch.arange(n - 2, n + 1, device="cuda")),
     "from an earlier flush": lambda n: lookup(computed(cuda([0, 2, n - 1]).int() + 1)),
     "shuffled": lambda n: lookup(cuda([0, 2, n])[torch.randperm(3, device="cuda")]),
@@ -109,6 +116,7 @@ def random_node(rng, nodes):
             lambda: pick([test, ~test, test & a.cast(BOOL), test | pick(nodes).cast(BOOL)]),
             lambda: where(test, -a, b),
             lambda: reindex(a, [i], [i * 2 - 5], fill=pick([None, 100])),
+            lambda: reindex_reduce("set", a, [LENGTH], [i + 7], onto=b + a * 0),
             lambda: pick([index([i], 7 - i * 3, INT16), argsort(a)]),
         ]
     )()

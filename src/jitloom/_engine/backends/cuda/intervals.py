@@ -20,7 +20,7 @@ from jitloom._engine.ir.elementwise import WHERE, CheckIndex, Elementwise
 from jitloom._engine.ir.graph import Graph
 from jitloom._engine.ir.loop import nested_nodes
 from jitloom._engine.ir.node import Constant, Node, Parameter, Stored, topological
-from jitloom._engine.ir.reindex import IndexValue, Reindex
+from jitloom._engine.ir.reindex import IndexValue, Reindex, ReindexReduce
 from jitloom._engine.ir.row_ops import ArgSort
 from jitloom._engine.ir.sizes import compile_sizes
 
@@ -85,6 +85,8 @@ def _operands(node: Node) -> Sequence[Node]:
     """Those from which its ranges follow."""
     if isinstance(node.primitive, Reindex | Stored | CheckIndex):
         return node.args[:1]
+    if isinstance(write := node.primitive, ReindexReduce) and write.op == "set" and write.onto:
+        return node.args[0], node.args[-1]
     return node.args if _rule(node) else ()
 
 
@@ -125,6 +127,8 @@ def _union(intervals: Iterable[Interval]) -> Ranges:
 def _derived(node: Node, args: list[_Cases]) -> _Cases:
     if isinstance(node.primitive, Reindex):
         return _Cases(node, _union([*args[0].ranges, *[(0, 0)] * bool(node.primitive.map.mask)]))
+    if isinstance(node.primitive, ReindexReduce):
+        return _Cases(node, _union(args[0].ranges + args[1].ranges))
     if (rule := _rule(node)) is None:
         return args[0]
     source, ranges = max(args, key=lambda arg: len(arg.ranges))
