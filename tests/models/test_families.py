@@ -133,8 +133,6 @@ def test_pretrained_weights_come_from_timm(build, repository, monkeypatch):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: models.alexnet(pretrained=True), "no published weights for alexnet"),
-        (lambda: models.inception_v3(True), "no published weights for inception_v3"),
         (lambda: models.GoogLeNet(blocks=[nn.Conv]), "three blocks"),
         (lambda: models.Inception3(inception_blocks=[nn.Conv]), "seven blocks"),
         (lambda: models.MNASNet(0), "positive alpha"),

@@ -170,7 +170,6 @@ def test_timms_names_for_vggs_classifier_are_translated(hub):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: models.mobilenet_v2(pretrained=True), "no published weights for mobilenet_v2"),
         (lambda: models.resnet38(pretrained=True), "no published weights for resnet38"),
         (lambda: models.resnet18(groups=2), "Only Bottleneck"),
         (lambda: models.ResNet(BasicBlock, [1, 1, 1]), "four positive counts"),

@@ -6,6 +6,7 @@ from typing import Any
 
 from jitloom._jittor import nn
 from jitloom._jittor.models.parts import variant
+from jitloom._jittor.models.weights import Weights
 from jitloom._jittor.var import Var
 
 __all__ = ["AlexNet", "alexnet"]
@@ -33,4 +34,6 @@ class AlexNet(nn.Module):
         return self.classifier(self.avgpool(self.features(x)).flatten(1))
 
 
-alexnet = variant("alexnet", AlexNet)
+alexnet = variant(
+    "alexnet", AlexNet, weights=Weights("alexnet-owt-7be5be79.pth", ("classifier.6",))
+)

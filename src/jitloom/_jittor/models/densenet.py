@@ -8,6 +8,7 @@ from typing import Any
 from jitloom._jittor import nn
 from jitloom._jittor.array_ops import concat
 from jitloom._jittor.models.parts import Variant, convolution, variant
+from jitloom._jittor.models.weights import Weights
 from jitloom._jittor.var import Var
 
 __all__ = ["DenseNet", "densenet121", "densenet161", "densenet169", "densenet201"]
@@ -67,7 +68,7 @@ class DenseNet(nn.Module):
 
 
 def _variant(name: str, *sizes: Any) -> Variant[DenseNet]:
-    return variant(name, DenseNet, *sizes, weights=f"{name}.tv_in1k", head="classifier")
+    return variant(name, DenseNet, *sizes, weights=Weights(f"{name}.tv_in1k", ("classifier",)))
 
 
 densenet121 = _variant("densenet121", 32, (6, 12, 24, 16), 64)

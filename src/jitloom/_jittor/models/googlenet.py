@@ -8,6 +8,7 @@ from typing import Any
 from jitloom._jittor import nn
 from jitloom._jittor.array_ops import concat
 from jitloom._jittor.models.parts import BasicConv2d, initialise_for_relu, variant
+from jitloom._jittor.models.weights import Weights
 from jitloom._jittor.var import Var
 
 __all__ = ["BasicConv2d", "GoogLeNet", "Inception", "InceptionAux", "googlenet"]
@@ -113,4 +114,8 @@ class GoogLeNet(nn.Module):
         return logits, self.aux2(late), self.aux1(early)
 
 
-googlenet = variant("googlenet", GoogLeNet)
+googlenet = variant(
+    "googlenet",
+    GoogLeNet,
+    weights=Weights("googlenet-1378be20.pth", ("fc", "aux1.fc2", "aux2.fc2")),
+)

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 from jitloom._jittor import nn
 from jitloom._jittor.array_ops import concat
-from jitloom._jittor.models.parts import BasicConv2d, initialise_for_relu, refuse_pretrained
+from jitloom._jittor.models.parts import BasicConv2d, initialise_for_relu
+from jitloom._jittor.models.weights import Weights
 from jitloom._jittor.var import Var
 
 __all__ = ["InceptionA", "InceptionB", "InceptionC", "InceptionD", "InceptionE"]
@@ -187,8 +188,10 @@ class Inception3(nn.Module):
         return logits, self.AuxLogits(middle)
 
 
+_WEIGHTS = Weights("inception_v3_google-0cc3c7bd.pth", ("fc", "AuxLogits.fc"))
+
+
 def inception_v3(pretrained: bool = False, progress: bool = True, **kwargs: Any) -> Inception3:
-    """The other arguments are `Inception3`'s. `progress` is for a download, and there is none."""
-    if pretrained:
-        refuse_pretrained("inception_v3")
-    return Inception3(**kwargs)
+    """With `pretrained`, it has ImageNet weights. The other arguments are `Inception3`'s."""
+    model = Inception3(**kwargs)
+    return _WEIGHTS.loaded_into(model, progress=progress) if pretrained else model

@@ -6,7 +6,14 @@ from functools import partial
 from typing import Any
 
 from jitloom._jittor import nn
-from jitloom._jittor.models.parts import conv_bn, rounded_channels, small_init_linear, variant
+from jitloom._jittor.models.parts import (
+    Variant,
+    conv_bn,
+    rounded_channels,
+    small_init_linear,
+    variant,
+)
+from jitloom._jittor.models.weights import Weights
 from jitloom._jittor.var import Var
 
 __all__ = ["MNASNet", "mnasnet0_5", "mnasnet0_75", "mnasnet1_0", "mnasnet1_3"]
@@ -41,14 +48,19 @@ class _InvertedResidual(nn.Module):
 
 
 class MNASNet(nn.Module):
-    """`alpha` scales the channels of the stages. As in Jittor, the stem keeps its width."""
+    """`alpha` scales the channels of the stages. As in Jittor, the stem keeps its width.
 
-    def __init__(self, alpha: float, num_classes: int = 1000, dropout: float = 0.2) -> None:
+    With `scales_stem` it does not, as in torchvision and its published weights.
+    """
+
+    def __init__(
+        self, alpha: float, num_classes: int = 1000, dropout: float = 0.2, scales_stem: bool = False
+    ) -> None:
         if not alpha > 0:
             raise ValueError(f"MNASNet needs a positive alpha, but got {alpha}.")
         self.alpha, self.num_classes = alpha, num_classes
-        inputs = 16
-        layers = [*_unit(3, 32, 3, 2), nn.ReLU(), *_separable(32, inputs, 3, 1)]
+        first, inputs = (rounded_channels(n * alpha, 8) if scales_stem else n for n in (32, 16))
+        layers = [*_unit(3, first, 3, 2), nn.ReLU(), *_separable(first, inputs, 3, 1)]
         for channels, kernel, stride, expansion, count in _STAGES:
             outputs, stage = rounded_channels(channels * alpha, 8), nn.Sequential()
             for step in [stride] + [1] * (count - 1):
@@ -62,7 +74,12 @@ class MNASNet(nn.Module):
         return self.classifier(self.layers(x).mean((2, 3)))
 
 
-mnasnet0_5 = variant("mnasnet0_5", MNASNet, 0.5)
-mnasnet0_75 = variant("mnasnet0_75", MNASNet, 0.75)
-mnasnet1_0 = variant("mnasnet1_0", MNASNet, 1.0)
-mnasnet1_3 = variant("mnasnet1_3", MNASNet, 1.3)
+def _variant(alpha: float, file: str) -> Variant[MNASNet]:
+    weights = Weights(file, ("classifier.1",), settings={"scales_stem": True})
+    return variant(f"mnasnet{alpha}".replace(".", "_"), MNASNet, alpha, weights=weights)
+
+
+mnasnet0_5 = _variant(0.5, "mnasnet0.5_top1_67.823-3ffadce67e.pth")
+mnasnet0_75 = _variant(0.75, "mnasnet0_75-7090bc5f.pth")
+mnasnet1_0 = _variant(1.0, "mnasnet1.0_top1_73.512-f206786ef8.pth")
+mnasnet1_3 = _variant(1.3, "mnasnet1_3-a4c69d6f.pth")

@@ -7,6 +7,7 @@ from typing import Any
 
 from jitloom._jittor import nn
 from jitloom._jittor.models.parts import conv_bn, rounded_channels, small_init_linear, variant
+from jitloom._jittor.models.weights import Weights
 from jitloom._jittor.var import Var
 
 __all__ = ["InvertedResidual", "MobileNetV2", "mobilenet_v2"]
@@ -70,4 +71,6 @@ class MobileNetV2(nn.Module):
         return self.classifier(self.features(x).mean((2, 3)))
 
 
-mobilenet_v2 = variant("mobilenet_v2", MobileNetV2)
+mobilenet_v2 = variant(
+    "mobilenet_v2", MobileNetV2, weights=Weights("mobilenet_v2-b0353104.pth", ("classifier.1",))
+)

@@ -1,11 +1,12 @@
-"""What the networks share: their kinds of convolution, and published weights."""
+"""What the networks share: their kinds of convolution, and their named sizes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
-from jitloom._jittor import files, init, nn
+from jitloom._jittor import init, nn
+from jitloom._jittor.models.weights import Weights
 from jitloom._jittor.var import Var
 
 M = TypeVar("M", bound=nn.Module, covariant=True)
@@ -66,55 +67,26 @@ def rounded_channels(channels: float, step: int) -> int:
     return nearest + step if nearest < 0.9 * channels else nearest
 
 
-def load_pretrained(
-    model: nn.Module, repository: str, head: str, dense: Mapping[str, str] | None = None
-) -> None:
-    """ImageNet weights from timm's `repository`. A `head` for other classes stays as it is.
-
-    `dense` gives our name for each linear layer that timm names, or shapes, in its own way.
-    """
-    state = {}
-    for key, tensor in files.load(f"hf://timm/{repository}/model.safetensors").items():
-        layer, _, part = key.rpartition(".")
-        if dense and layer in dense:
-            key, tensor = f"{dense[layer]}.{part}", tensor.flatten(1) if tensor.ndim > 2 else tensor
-        state[key] = tensor
-    own = {key: each for key, each in model.named_parameters() if key.startswith(f"{head}.")}
-    if f"{head}.bias" in state and own[f"{head}.bias"].shape != state[f"{head}.bias"].shape:
-        state |= own
-    model.load_parameters(state, strict=True)
-
-
-def refuse_pretrained(name: str) -> NoReturn:
-    raise ValueError(
-        f"jitloom knows no published weights for {name}. Build it without pretrained=True, "
-        "and call its load(path) on a checkpoint that has torchvision's names."
-    )
-
-
 class Variant(Protocol[M]):
     def __call__(self, pretrained: bool = False, **kwargs: Any) -> M:
         """With `pretrained`, it has ImageNet weights. The other arguments are the network's."""
 
 
 def variant(
-    name: str,
-    network: Callable[..., M],
-    *fixed: Any,
-    weights: str | None = None,
-    head: str = "fc",
-    dense: Mapping[str, str] | None = None,
+    name: str, network: Callable[..., M], *fixed: Any, weights: Weights | None
 ) -> Variant[M]:
-    """The function that builds one size of a network. The keywords are for `load_pretrained`."""
+    """The function that builds one size of a network."""
 
     def build(pretrained: bool = False, **kwargs: Any) -> M:
         """With `pretrained`, it has ImageNet weights. The other arguments are the network's."""
-        if pretrained and weights is None:
-            refuse_pretrained(name)
-        model = network(*fixed, **kwargs)
-        if pretrained and weights is not None:
-            load_pretrained(model, weights, head, dense)
-        return model
+        if not pretrained:
+            return network(*fixed, **kwargs)
+        if weights is None:
+            raise ValueError(
+                f"jitloom knows no published weights for {name}. Build it without pretrained=True, "
+                "and call its load(path) on a checkpoint that has torchvision's names."
+            )
+        return weights.loaded_into(network(*fixed, **{**weights.settings, **kwargs}))
 
     build.__name__ = build.__qualname__ = name
     return build

@@ -10,6 +10,7 @@ from jitloom._jittor import nn
 from jitloom._jittor.array_ops import concat
 from jitloom._jittor.models.parts import Variant, conv_bn, convolution, variant
 from jitloom._jittor.models.resnet import ResNet
+from jitloom._jittor.models.weights import Weights
 from jitloom._jittor.var import Var
 
 __all__ = ["Bottle2neck", "Res2Net", "res2net50", "res2net101"]
@@ -84,7 +85,9 @@ class Res2Net(ResNet):
 
 def _variant(depth: int, width: int, scale: int) -> Variant[Res2Net]:
     name, layers = f"res2net{depth}_{width}w_{scale}s", (3, 4, {50: 6, 101: 23}[depth], 3)
-    return variant(name, Res2Net, Bottle2neck, layers, width, scale, weights=f"{name}.in1k")
+    return variant(
+        name, Res2Net, Bottle2neck, layers, width, scale, weights=Weights(f"{name}.in1k")
+    )
 
 
 res2net50 = res2net50_26w_4s = _variant(50, 26, 4)

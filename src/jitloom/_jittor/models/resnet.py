@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from jitloom._jittor import init, nn
 from jitloom._jittor.models.parts import Variant, convolution, variant
+from jitloom._jittor.models.weights import Weights
 from jitloom._jittor.var import Var
 
 __all__ = ["BasicBlock", "Bottleneck", "ResNet", "conv1x1", "conv3x3"]
@@ -162,9 +163,8 @@ class ResNet(nn.Module):
 def _variant(
     name: str, block: Block, layers: Sequence[int], weights: str | None, **fixed: Any
 ) -> Variant[ResNet]:
-    return variant(
-        name, partial(ResNet, **fixed), block, layers, weights=weights and f"{name}.{weights}"
-    )
+    published = Weights(f"{name}.{weights}") if weights else None
+    return variant(name, partial(ResNet, **fixed), block, layers, weights=published)
 
 
 resnet18 = Resnet18 = _variant("resnet18", BasicBlock, (2, 2, 2, 2), "a1_in1k")

@@ -9,6 +9,7 @@ from typing import Any
 from jitloom._jittor import nn
 from jitloom._jittor.array_ops import concat
 from jitloom._jittor.models.parts import Variant, conv_bn, variant
+from jitloom._jittor.models.weights import Weights
 from jitloom._jittor.var import Var
 
 __all__ = ["InvertedResidual", "ShuffleNetV2", "channel_shuffle"]
@@ -76,11 +77,12 @@ class ShuffleNetV2(nn.Module):
         return self.fc(self.conv5(x).mean((2, 3)))
 
 
-def _variant(name: str, *channels: int) -> Variant[ShuffleNetV2]:
-    return variant(name, ShuffleNetV2, (4, 8, 4), (24, *channels))
+def _variant(size: str, file: str, *channels: int) -> Variant[ShuffleNetV2]:
+    name, weights = f"shufflenet_v2_{size}", Weights(f"shufflenetv2_{file}.pth")
+    return variant(name, ShuffleNetV2, (4, 8, 4), (24, *channels), weights=weights)
 
 
-shufflenet_v2_x0_5 = _variant("shufflenet_v2_x0_5", 48, 96, 192, 1024)
-shufflenet_v2_x1_0 = _variant("shufflenet_v2_x1_0", 116, 232, 464, 1024)
-shufflenet_v2_x1_5 = _variant("shufflenet_v2_x1_5", 176, 352, 704, 1024)
-shufflenet_v2_x2_0 = _variant("shufflenet_v2_x2_0", 244, 488, 976, 2048)
+shufflenet_v2_x0_5 = _variant("x0_5", "x0.5-f707e7126e", 48, 96, 192, 1024)
+shufflenet_v2_x1_0 = _variant("x1_0", "x1-5666bf0f80", 116, 232, 464, 1024)
+shufflenet_v2_x1_5 = _variant("x1_5", "x1_5-3c479a10", 176, 352, 704, 1024)
+shufflenet_v2_x2_0 = _variant("x2_0", "x2_0-8be3c8ee", 244, 488, 976, 2048)

@@ -7,7 +7,8 @@ from typing import Any
 from jitloom._engine.ops.checks import check_choice
 from jitloom._jittor import nn
 from jitloom._jittor.array_ops import concat
-from jitloom._jittor.models.parts import variant
+from jitloom._jittor.models.parts import Variant, variant
+from jitloom._jittor.models.weights import Weights
 from jitloom._jittor.var import Var
 
 __all__ = ["Fire", "SqueezeNet", "squeezenet1_0", "squeezenet1_1"]
@@ -55,5 +56,9 @@ class SqueezeNet(nn.Module):
         return self.classifier(self.features(x)).flatten(1)
 
 
-squeezenet1_0 = variant("squeezenet1_0", SqueezeNet, "1_0")
-squeezenet1_1 = variant("squeezenet1_1", SqueezeNet, "1_1")
+def _variant(version: str, digest: str) -> Variant[SqueezeNet]:
+    weights = Weights(f"squeezenet{version}-{digest}.pth", ("classifier.1",))
+    return variant(f"squeezenet{version}", SqueezeNet, version, weights=weights)
+
+
+squeezenet1_0, squeezenet1_1 = _variant("1_0", "b66bff10"), _variant("1_1", "b8a52dc0")

@@ -7,6 +7,7 @@ from typing import Any
 
 from jitloom._jittor import nn
 from jitloom._jittor.models.parts import Variant, convolution, small_init_linear, variant
+from jitloom._jittor.models.weights import Weights
 from jitloom._jittor.var import Var
 
 __all__ = ["VGG", "vgg11", "vgg13", "vgg16", "vgg19"]
@@ -55,7 +56,9 @@ def _variant(name: str, depths: Sequence[int]) -> Variant[VGG]:
     def network(**kwargs: Any) -> VGG:
         return VGG(_features(depths, normalised=name.endswith("_bn")), **kwargs)
 
-    return variant(name, network, weights=f"{name}.tv_in1k", head="classifier.6", dense=_TIMM_NAMES)
+    return variant(
+        name, network, weights=Weights(f"{name}.tv_in1k", ("classifier.6",), _TIMM_NAMES)
+    )
 
 
 vgg11, vgg11_bn = (_variant(name, (1, 1, 2, 2, 2)) for name in ("vgg11", "vgg11_bn"))
