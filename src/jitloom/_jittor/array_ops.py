@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from jitloom._engine.purity import impure
 from jitloom._engine.tensor.host_ops import run_host_op
 from jitloom._jittor.arguments import DTypeLike, check_type, engine_dtype, ints
 from jitloom._jittor.creation import array
+from jitloom._jittor.methods.base import record_product
 from jitloom._jittor.methods.shaping import nonempty_vars
 from jitloom._jittor.var import Var, VarLike, as_var, record, record_all, summary
 
@@ -68,16 +69,16 @@ def baddbmm(
     return product + as_var(input) * beta if beta else product
 
 
-def kron(a: VarLike, b: VarLike) -> Var:
+def kron(a: Any, b: Any) -> Any:
     """The Kronecker product: a copy of `b` for each element of `a`, scaled by it."""
-    return record(products.kron, as_var(a), as_var(b))
+    return record_product(products.kron, a, b)
 
 
-def tensordot(a: VarLike, b: VarLike, dims: Any = 2) -> Var:
+def tensordot(a: Any, b: Any, dims: Any = 2) -> Any:
     """Sum the products over the last `dims` axes of `a` and the first of `b`, or over two lists."""
     is_listed = isinstance(dims, list | tuple) and len(dims) == 2
     axes = tuple(ints("tensordot", each) for each in dims) if is_listed else operator.index(dims)
-    return record(products.tensordot, as_var(a), as_var(b), axes=axes)
+    return record_product(products.tensordot, a, b, axes=axes)
 
 
 def einsum(equation: str, *operands: Any) -> Var:
@@ -253,6 +254,19 @@ class Finfo:
     eps: float
     tiny: float
     bits: int
+    dtype: Any
+    epsneg: float
+    resolution: float
+    smallest_normal: float
+    smallest_subnormal: float
+    precision: int
+    nmant: int
+    nexp: int
+    iexp: int
+    maxexp: int
+    minexp: int
+    machep: int
+    negep: int
 
 
 def finfo(dtype: DTypeLike) -> Finfo:
@@ -263,8 +277,8 @@ def finfo(dtype: DTypeLike) -> Finfo:
     if not target.is_float:
         raise DTypeError(f"finfo describes floats, but got {target}.", hint="Use iinfo.")
     info = ml_dtypes.finfo(target.numpy)  # type: ignore[no-untyped-call]
-    limits = {name: float(getattr(info, name)) for name in ("min", "max", "eps", "tiny")}
-    return Finfo(**limits, bits=8 * target.itemsize)
+    kinds: dict[Any, Any] = {"float": float, "int": int, "Any": np.dtype}
+    return Finfo(**{x.name: kinds[x.type](getattr(info, x.name)) for x in fields(Finfo)})
 
 
 def iinfo(dtype: DTypeLike) -> Any:

@@ -14,7 +14,7 @@ from jitloom._jittor.arguments import Dims, check_type
 from jitloom._jittor.creation import zeros_like
 from jitloom._jittor.functions import arctan2, hypot, stack
 from jitloom._jittor.methods.base import NanoVector
-from jitloom._jittor.var import Var, VarLike, as_var, record_all
+from jitloom._jittor.var import Var, VarLike, as_var, record, record_all
 
 
 def parts_of(x: Any) -> tuple[Any, Any]:
@@ -155,6 +155,17 @@ class ComplexNumber:
         """The inverse of `fft2`."""
         return _DRIVER.apply(fft.fftn, self, inverse=True, **_LAST_TWO)
 
+    @staticmethod
+    def _product(op: Any, a: Any, b: Any, attributes: dict[str, Any]) -> ComplexNumber:
+        """A bilinear op of real arrays, on complex ones."""
+        (a_real, a_imag), (b_real, b_imag) = parts_of(a), parts_of(b)
+
+        def times(x: Any, y: Any) -> Any:
+            return 0 if x is None or y is None else record(op, as_var(x), as_var(y), **attributes)
+
+        real = times(a_real, b_real) - times(a_imag, b_imag)
+        return ComplexNumber(real, times(a_real, b_imag) + times(a_imag, b_real))
+
     def __getitem__(self, key: Any) -> ComplexNumber:
         return _DRIVER.map(lambda x: x[key], self)
 
@@ -184,6 +195,12 @@ def polar(abs: VarLike, angle: VarLike) -> ComplexNumber:
 def view_as_complex(x: VarLike) -> ComplexNumber:
     """The last axis of `x`, of extent 2, as real and imaginary parts."""
     return ComplexNumber(x, is_concat_value=True)
+
+
+def fft2_of_parts(x: VarLike, inverse: bool = False) -> Var:
+    """`ComplexNumber.fft2` or its inverse, with the two parts on a last axis in and out."""
+    z = view_as_complex(x)
+    return (z.ifft2() if inverse else z.fft2()).value
 
 
 def view_as_real(x: ComplexNumber) -> Var:

@@ -115,11 +115,12 @@ scatter_, sigmoid_, sqrt_, triu_ = Var.scatter_, Var.sigmoid_, Var.sqrt_, Var.tr
 index, chunk, split, stack, unbind = Var.index, Var.chunk, Var.split, Var.stack, Var.unbind
 cross, diag, diagonal, outer, tril = Var.cross, Var.diag, Var.diagonal, Var.outer, Var.tril
 triu, flip, repeat, repeat_interleave = Var.triu, Var.flip, Var.repeat, Var.repeat_interleave
-roll, broadcast, broadcast_var, clone = Var.roll, Var.broadcast, Var.broadcast, Var.clone
+roll, broadcast, broadcast_var, clone = Var.roll, Var.broadcast, Var.broadcast_var, Var.clone
 contiguous, copy, expand, flatten = Var.clone, Var.clone, Var.expand, Var.flatten
 permute, reshape, squeeze, t = Var.transpose, Var.reshape, Var.squeeze, Var.t
 transpose, unsqueeze, view, view_as = Var.transpose, Var.unsqueeze, Var.reshape, Var.view_as
-index_var = Var.index
+index_var, fuse_transpose = Var.index, Var.transpose
+to_bool, to_float, to_int = Var.__bool__, Var.__float__, Var.__int__
 
 tolist, detach, detach_inplace, size = Var.tolist, Var.detach, Var.detach_inplace, Var.size
 

@@ -9,6 +9,7 @@ from jitloom._engine.errors import GradientError, ShapeError
 from jitloom._engine.layers.transforms import tangents_from, tangents_of, unreached
 from jitloom._engine.tensor.backward import propagate
 from jitloom._engine.tensor.function import tensor_for
+from jitloom._jittor.complex_number import ComplexNumber, view_as_complex
 from jitloom._jittor.creation import ones_like, zeros_like
 from jitloom._jittor.flags import enable_grad
 from jitloom._jittor.var import Var
@@ -29,7 +30,7 @@ def vjp(
     """
     with enable_grad():
         own = _own_inputs("vjp", inputs, create_graph)
-        result = func(*[x.clone() for x in own])
+        result = func(*_like(inputs, [x.clone() for x in own]))
         outputs = _listed("vjp", result)
         vectors = _vectors("vjp", v, outputs)
         products = _pullback(outputs, own, vectors, is_taped=create_graph, strict=strict)
@@ -50,14 +51,25 @@ def jvp(
     """
     with enable_grad():
         own = _own_inputs("jvp", inputs, create_graph)
-        tangents, result = _vectors("jvp", v, own), func(*[x.clone() for x in own])
+        tangents, result = _vectors("jvp", v, own), func(*_like(inputs, [x.clone() for x in own]))
         outputs = _listed("jvp", result)
         products = _pushforward(outputs, own, tangents, is_taped=create_graph, strict=strict)
     return _shaped(outputs, result, create_graph), _shaped(products, result, create_graph)
 
 
+def _members(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _like(given: Any, values: list[Var]) -> list[Any]:
+    """Each of `values` as a `ComplexNumber` where `given` has one."""
+    pairs = zip(_members(given), values, strict=True)
+    return [view_as_complex(x) if isinstance(each, ComplexNumber) else x for each, x in pairs]
+
+
 def _listed(who: str, given: Any) -> list[Var]:
-    listed = list(given) if isinstance(given, list | tuple) else [given]
+    """A complex array counts as the Var of its two parts."""
+    listed = [x.value if isinstance(x, ComplexNumber) else x for x in _members(given)]
     if not listed or not all(isinstance(x, Var) and x.dtype.is_float() for x in listed):
         raise TypeError(f"{who} takes functions from float Vars to float Vars, but got {given!r}.")
     return listed
@@ -66,7 +78,8 @@ def _listed(who: str, given: Any) -> list[Var]:
 def _own_inputs(who: str, inputs: Any, create_graph: bool) -> list[Var]:
     """Separate, so that a Var that is given twice counts as two inputs."""
     return [
-        x.clone() if create_graph and x.requires_grad else x.detach() for x in _listed(who, inputs)
+        x.clone() if create_graph and x.requires_grad else x.detach().start_grad()
+        for x in _listed(who, inputs)
     ]
 
 
@@ -124,5 +137,5 @@ def _pushforward(
 
 
 def _shaped(results: list[Var], like: Any, create_graph: bool) -> Any:
-    results = results if create_graph else [x.detach() for x in results]
-    return results[0] if isinstance(like, Var) else tuple(results)
+    shaped = _like(like, results if create_graph else [x.detach() for x in results])
+    return tuple(shaped) if isinstance(like, list | tuple) else shaped[0]

@@ -57,9 +57,11 @@ def pinv(x: VarLike | ComplexNumber) -> Any:
 
 
 def solve(a: VarLike | ComplexNumber, b: VarLike | ComplexNumber) -> Any:
-    """The `x` with `a @ x == b`. `b` holds matrices, or one vector, or a vector for each `a`."""
+    """The `x` with `a @ x == b`. `b` holds matrices, one vector, or a batch of vectors."""
     a, b = _matrices(a), _matrices(b)
-    if b.ndim == 1 or b.shape == a.shape[:-1]:
+    batches = zip(a.shape[:-2], b.shape[:-1], strict=False)
+    is_batch = b.ndim == a.ndim - 1 and all(m == n or 1 in (m, n) for m, n in batches)
+    if b.ndim == 1 or (is_batch and b.shape[-1] == a.shape[-1]):
         return _run(linalg.SOLVE, a, b.unsqueeze(-1))[0].squeeze(-1)
     return _run(linalg.SOLVE, a, b)[0]
 

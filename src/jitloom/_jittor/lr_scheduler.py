@@ -34,20 +34,39 @@ class _ByEpoch(Schedule):
         self.base_lr = optimizer.lr
         self.base_lrs = self.get_last_lr()
 
-    def get_lr(self) -> float:
-        return self.optimizer.lr
+    def get_lr(self, base_lr: float | None = None, now_lr: float | None = None) -> float:
+        """The rate that follows `now_lr` in this epoch; without arguments, the present one."""
+        if base_lr is None or now_lr is None:
+            return self.optimizer.lr
+        return self._next(now_lr, base_lr)
 
     def step(self) -> None:
         self.last_epoch += 1
-        self.optimizer.lr = self._next(self.optimizer.lr, self.base_lr)
+        self.update_lr()
+
+    def update_lr(self) -> None:
+        """Move each rate on to this epoch's."""
+        self.optimizer.lr = self._following(self.base_lr, self.optimizer.lr)
         for number, group in enumerate(self.optimizer.param_groups):
             if number == len(self.base_lrs):
                 self.base_lrs.append(group.get("lr", self.base_lr))
             if "lr" in group:
-                group["lr"] = self._next(group["lr"], self.base_lrs[number])
+                group["lr"] = self._following(self.base_lrs[number], group["lr"])
+
+    def _following(self, base: float, rate: float) -> float:
+        return self.get_lr(base, rate)
 
     def _next(self, rate: float, base: float) -> float:
+        return rate
+
+
+class _ByFactor(_ByEpoch):
+    def get_gamma(self) -> float:
+        """What this epoch multiplies the rates by."""
         raise NotImplementedError
+
+    def _following(self, base: float, rate: float) -> float:
+        return rate * self.get_gamma()
 
 
 class CosineAnnealingLR(_ByEpoch):
@@ -84,7 +103,7 @@ class ExponentialLR(_ByEpoch):
         return rate * self.gamma ** (self.last_epoch if self.last_epoch == self._first_epoch else 1)
 
 
-class MultiStepLR(_ByEpoch):
+class MultiStepLR(_ByFactor):
     """Multiplies the rate by `gamma` on entering each of the `milestones`."""
 
     def __init__(
@@ -98,11 +117,11 @@ class MultiStepLR(_ByEpoch):
         self.milestones = list(milestones)
         self.gamma = gamma
 
-    def _next(self, rate: float, base: float) -> float:
-        return rate * self.gamma ** self.milestones.count(self.last_epoch)
+    def get_gamma(self) -> float:
+        return self.gamma ** self.milestones.count(self.last_epoch)
 
 
-class StepLR(_ByEpoch):
+class StepLR(_ByFactor):
     """Multiplies the rate by `gamma` at every `step_size`-th call, but never at the first."""
 
     def __init__(
@@ -114,9 +133,9 @@ class StepLR(_ByEpoch):
         self.step_size = step_size
         self.gamma = gamma
 
-    def _next(self, rate: float, base: float) -> float:
+    def get_gamma(self) -> float:
         is_due = self.last_epoch > 0 and self.last_epoch % self.step_size == 0
-        return rate * self.gamma if is_due else rate
+        return self.gamma if is_due else 1.0
 
 
 class ReduceLROnPlateau(Schedule):
@@ -155,15 +174,20 @@ class ReduceLROnPlateau(Schedule):
             self, improved, self.n_bad, self.n_cd
         )
         if due:
-            self._reduce()
+            self.update_lr(self.last_epoch)
 
     def _improves(self, metric: float) -> bool:
         if self.loss_best is None:
             return math.isfinite(metric)
-        margin = self.threshold * (abs(self.loss_best) if self.threshold_mode == "rel" else 1)
-        return (metric - self.loss_best) * (1 if self.mode == "max" else -1) > margin
+        return self.better(metric, self.loss_best)
 
-    def _reduce(self) -> None:
+    def better(self, a: float, b: float) -> bool:
+        """Whether `a` improves on `b` by more than the threshold."""
+        margin = self.threshold * (abs(b) if self.threshold_mode == "rel" else 1)
+        return (a - b) * (1 if self.mode == "max" else -1) > margin
+
+    def update_lr(self, epoch: int) -> None:
+        """Reduce each rate."""
         groups, rates = self.optimizer.param_groups, self.get_last_lr()
         floors = self.min_lrs + self.min_lrs[-1:] * (len(groups) - len(self.min_lrs))
         shared, reduced = None, optimization.reduced_rates(self, rates, floors)
@@ -173,4 +197,4 @@ class ReduceLROnPlateau(Schedule):
             else:
                 group["lr"] = new
             if self.verbose and new != rate:
-                print(f"Epoch {self.last_epoch}: group {number} now learns at {new:.4e}.")
+                print(f"Epoch {epoch}: group {number} now learns at {new:.4e}.")

@@ -41,6 +41,9 @@ _GPU_TYPE = 2
 _DEVICE = re.compile(r"(cpu|cuda)(:0)?")
 _ONLY_TUNING = "-O", "-W", "-g", "-march", "-mtune", "-fopenmp", "-funroll"
 _CANDIDATE_SOURCE = """@alias(x, in0)
+using namespace std;
+typedef in0_type Tx;
+@for(axis, 0, in0_dim, const index_t xshape@axis = in0_shape@axis;)
 index_t kept = 0;
 for (index_t i = 0; i < in0_shape0; i++) {
     bool fails = false;
@@ -216,7 +219,7 @@ class Var(InPlace["Var"]):
     def candidate(x: VarLike, fail_cond: str, dtype: DTypeLike = "int32") -> Var:
         """The rows `i`, taken in order, for which `fail_cond` holds with no row `j` taken before.
 
-        `fail_cond` is C++ that reads elements as `@x(j, 0)`. It runs at once.
+        `fail_cond` is C++ that reads elements, of type `Tx`, as `@x(j, 0)`. It runs at once.
         """
         code = import_module("jitloom").code  # which needs this class
         x = as_var(x)

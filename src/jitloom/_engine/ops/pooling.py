@@ -91,8 +91,8 @@ def unpooled_shape(pooled: Shape, kernel: Shape, stride: Shape, padding: Shape) 
 
 
 @composite(sizes=("shape",))
-def unpool(x: Node, positions: Node, *, shape: Shape) -> Node:
-    """Zeros whose last axes are `shape`, with each element of `x` at its row-major position."""
+def unpool(x: Node, positions: Node, *, shape: Shape, op: str = "set") -> Node:
+    """Zeros whose last axes are `shape`, with each element of `x` set or added at its position."""
     rank, count = len(shape), math.prod(shape)
     if x.ndim <= rank or positions.shape != x.shape:
         raise ShapeError(
@@ -102,7 +102,7 @@ def unpool(x: Node, positions: Node, *, shape: Shape) -> Node:
     positions = check_index(positions, (positions >= 0) & (positions < count), count, "index")
     space, leading = axes_over(*x.shape), x.shape[:-rank]
     at = (*space[:-rank], Lookup(0, *space))
-    flat = reindex_reduce("set", x, (*leading, count), at, lookups=[positions])
+    flat = reindex_reduce(op, x, (*leading, count), at, lookups=[positions])
     return reshape(flat, (*leading, *shape))
 
 

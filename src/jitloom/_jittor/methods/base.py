@@ -25,6 +25,7 @@ from jitloom._engine.tensor.base import TensorBase, apply, fresh_leaf
 from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.generator import GENERATOR
 from jitloom._engine.tensor.storage import Storage
+from jitloom._engine.tensor.tape import STOPPED, GradNode
 from jitloom._jittor.arguments import (
     DTypeLike,
     axis_in,
@@ -128,7 +129,11 @@ class VarBase(TensorBase, Generic[V]):
 
     def __init__(self, data: Any, dtype: DTypeLike | None = None) -> None:
         array, target = host_array(data, dtype)
-        self._become(from_numpy(array, target, PLACEMENT.device), fresh_leaf(target))
+        self._become(from_numpy(array, target, PLACEMENT.device), self._new_leaf(target))
+
+    @classmethod
+    def _new_leaf(cls, dtype: DType) -> GradNode:
+        return fresh_leaf(dtype) if cls._tracks_by_default else STOPPED
 
     def _become(self, value: Any, node: Any) -> None:
         self._storage, self._grad_fn = Storage(value), node
@@ -148,6 +153,8 @@ class VarBase(TensorBase, Generic[V]):
     def shape(self) -> NanoVector:
         """The extent of each axis. A scalar has [1]."""
         return NanoVector(self._storage.stored.type.shape)
+
+    uncertain_shape = shape
 
     @property
     def ndim(self) -> int:
@@ -278,7 +285,7 @@ class VarBase(TensorBase, Generic[V]):
     def detach(x: V) -> V:
         """The same value as a new leaf. Gradients can be taken for it, but not through it."""
         value = x._storage.value
-        return VarBase._Var._of(value, fresh_leaf(value.type.dtype))
+        return VarBase._Var._of(value, VarBase._new_leaf(value.type.dtype))
 
     def detach_inplace(x: V) -> V:
         """Make `x` a leaf, as `detach` makes its result. Returns `x`."""
@@ -295,6 +302,16 @@ def record(op: Composite[..., Any], /, *operands: Any, **attributes: Any) -> Any
 def record_all(op: Composite[..., Any], /, *operands: Any, **attributes: Any) -> tuple[Any, ...]:
     """`record` for an op that has several outputs."""
     return apply(VarBase._Var, op, operands, tuple(attributes.items()))
+
+
+def record_product(op: Composite[..., Any], a: Any, b: Any, **attributes: Any) -> Any:
+    """`record` for a bilinear op, either of whose operands may be a `ComplexNumber`."""
+    if type(a) is type(b) is VarBase._Var:
+        return record(op, a, b, **attributes)
+    for each in (a, b):
+        if hasattr(each, "_product"):
+            return each._product(op, a, b, attributes)
+    return record(op, as_var(a), as_var(b), **attributes)
 
 
 def as_var(x: VarLike[V]) -> V:

@@ -21,7 +21,7 @@ from jitloom._engine.ops.elementwise import BINARY, UNARY
 from jitloom._engine.tensor.base import TensorBase, apply
 from jitloom._jittor.arguments import DTypeLike, check_fits, engine_dtype, is_dtype_name
 from jitloom._jittor.flags import automatic_float
-from jitloom._jittor.methods.base import VarBase, VarLike, as_var, record
+from jitloom._jittor.methods.base import VarBase, VarLike, as_var, record, record_product
 
 V = TypeVar("V", bound="Elementwise[Any]")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -275,9 +275,13 @@ class Elementwise(VarBase[V]):
     def mod(x: VarLike[V], y: VarLike[V]) -> V:
         """x % y, with the sign of y."""
 
+    def atan2(y: VarLike[V], x: VarLike[V]) -> V:
+        """The angle of the point (x, y)."""
+        return Elementwise._atan2(y, x)
+
     @binary_op(BINARY["atan2"])
-    def atan2(x: VarLike[V], y: VarLike[V]) -> V:
-        """The angle of the point whose ordinate is `x` and whose abscissa is `y`."""
+    def _atan2(x: VarLike[V], y: VarLike[V]) -> V:
+        """Takes the ordinate first."""
 
     @binary_op(BINARY["maximum"])
     def maximum(x: VarLike[V], y: VarLike[V]) -> V:
@@ -392,7 +396,7 @@ class Elementwise(VarBase[V]):
         """Limit `x` to the bounds that are given."""
         return _bounded(elementwise.clamp, as_var(x), min_v, max_v)
 
-    def safe_clip(x: VarLike[V], left: float, right: float) -> V:
+    def safe_clip(x: VarLike[V], left: float | None = None, right: float | None = None) -> V:
         """`clamp`, but the gradient also reaches the elements that were limited."""
         return _bounded(elementwise.clamp_straight_through, as_var(x), left, right)
 
@@ -417,7 +421,7 @@ class Elementwise(VarBase[V]):
 
     def matmul(a: VarLike[V], b: VarLike[V]) -> V:
         """The matrix product. Leading axes broadcast, and a vector is a row or a column."""
-        return record(products.matmul, as_var(a), as_var(b))
+        return record_product(products.matmul, a, b)
 
     def type_as(a: VarLike[V], b: VarLike[V]) -> V:
         """`a` in the dtype of `b`."""

@@ -266,12 +266,12 @@ class Indexing(Reductions[V]):
     ) -> Any:
         """`x` where `cond` is not zero, else `y`.
 
-        Without `x` and `y`, a list with the coordinates of those elements on each axis.
+        Without `x` and `y`, a tuple with the coordinates of those elements on each axis.
         """
         if y is None and isinstance(x, str | type | np.dtype) and dtype is None:
             x, dtype = None, x
         if x is None and y is None:
-            return list(_coordinates(as_var(cond), dtype or "int32"))
+            return tuple(_coordinates(as_var(cond), dtype or "int32"))
         if x is None or y is None or dtype is not None:
             raise TypeError("where takes a condition with either both x and y, or a dtype.")
         return Elementwise.ternary(cond, x, y)

@@ -47,7 +47,10 @@ def _pieces(x: V, axis: int, entries: Iterable[Any]) -> list[V]:
 class Shaping(Casts[V]):
     def reshape(x: VarLike[V], *shape: Any) -> V:
         """The same elements in another shape. One extent may be -1."""
-        return record(shapes.reshape, as_var(x), shape=spread_ints("reshape", shape))
+        x, extents = as_var(x), spread_ints("reshape", shape)
+        if 0 in extents and extents.count(-1) == 1:  # any extent would do, and Jittor takes 0
+            extents = tuple([0 if each == -1 else each for each in extents])
+        return record(shapes.reshape, x, shape=extents)
 
     def flatten(input: VarLike[V], start_dim: int = 0, end_dim: int = -1) -> V:
         """Join the axes from `start_dim` to `end_dim`, both included."""
@@ -68,6 +71,10 @@ class Shaping(Casts[V]):
         if len(dim) == 2:
             return record(shapes.swap_axes, x, first=axes[0], second=axes[1])
         return record(shapes.permute, x, axes=axes or tuple(reversed(range(x.ndim))))
+
+    def broadcast_var(x: VarLike[V], y: VarLike[V], dims: Any = ()) -> V:
+        """`broadcast` to the shape of the array `y`."""
+        return Shaping.broadcast(x, as_var(y), dims)
 
     def broadcast(x: VarLike[V], shape: Any, dims: Any = ()) -> V:
         """Insert new axes at `dims`, then broadcast with `shape`, which may be given as a Var."""
@@ -101,7 +108,7 @@ class Shaping(Casts[V]):
         """Another Var of the same value, through which gradients flow."""
         return record(shapes.identity, as_var(x))
 
-    view, permute, broadcast_var = reshape, transpose, broadcast
+    view, permute, fuse_transpose = reshape, transpose, transpose
     copy = contiguous = clone
 
     def flip(x: VarLike[V], dim: Dims = 0) -> V:

@@ -4,6 +4,7 @@ from jitloom._jittor import init
 from jitloom._jittor.arguments import ntuple as _ntuple
 from jitloom._jittor.array_ops import baddbmm, bmm, bmm_transpose, kron, tensordot
 from jitloom._jittor.complex_number import ComplexNumber, polar, view_as_complex, view_as_real
+from jitloom._jittor.complex_number import fft2_of_parts as _fft2
 from jitloom._jittor.functions import flatten, matmul, sigmoid, sign, tanh
 from jitloom._jittor.nn.activations import (
     ELU,

@@ -26,11 +26,11 @@ def _convolve(rank: int, x: Var, weight: Var, bias: Var | None, *settings: Any) 
 
 
 @pure
-def _transposed(rank: int, x: Var, weight: Var, bias: Var | None, *settings: Any) -> Var:
+def _transposed(rank: int, x: Var, weight: Var, bias: Any, *settings: Any) -> Var:
     who, (stride, padding, output_padding, groups, dilation) = f"conv_transpose{rank}d", settings
     window, groups = sliding(who, rank, stride, padding, dilation), as_int(who, "groups", groups)
     extra = per_axis(who, "output_padding", output_padding, rank)
-    op, operands = transposed_convolution, (x, weight, bias)
+    op, operands = transposed_convolution, (x, weight, None if bias is False else bias)
     return record(op, *operands, sliding=window, groups=groups, output_padding=extra)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from jitloom._engine.layers.hooks import Hook, Removable, as_arguments, check_hook, run_hooks
 from jitloom._engine.layers.trees import sequence_like
 from jitloom._jittor.autograd import Function
+from jitloom._jittor.flags import no_grad
 from jitloom._pickle_paths import stored
 
 
@@ -74,6 +75,9 @@ class HookHandle(Removable):
 
 @stored
 class Hooks:
+    is_frozen = False
+    """Whether the module runs under `no_grad`."""
+
     def __init__(self) -> None:
         self.before: list[Hook] = []
         self.after: list[Hook] = []
@@ -82,5 +86,9 @@ class Hooks:
     def run(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         extra = (keywords,) if keywords else ()
         args = run_hooks(self.before, args, (module,), extra, as_arguments)
-        result = self.backward.execute(module, args, keywords)
+        if self.is_frozen:
+            with no_grad():
+                result = self.backward.execute(module, args, keywords)
+        else:
+            result = self.backward.execute(module, args, keywords)
         return run_hooks(self.after, result, (module, args), extra)

@@ -26,6 +26,18 @@ from jitloom._jittor.var import Var
 Visitor = Callable[[list["Module"], Any, "Module", int], Any]
 
 
+class _Members:
+    """A module's own members of one kind, by name. An attribute of the same name hides them."""
+
+    def __init__(self, is_wanted: Callable[[Any], bool]) -> None:
+        self._is_wanted = is_wanted
+
+    def __get__(self, module: Module | None, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        return {name: each for name, each in module._members() if self._is_wanted(each)}
+
+
 class Module:
     """Define `execute`; calling the module runs it. `super().__init__()` is optional.
 
@@ -65,14 +77,21 @@ class Module:
     def _members(self) -> Iterator[tuple[str, Any]]:
         return iter(vars(self).items())
 
+    _modules = _Members(lambda each: isinstance(each, Module))
+    _parameters = _buffers = _Members(lambda each: isinstance(each, Var))
+
+    def _get_name(self) -> str:
+        return type(self).__name__
+
     def __own_vars(self) -> list[tuple[str, Var]]:
         return [(name, v) for name, v in self._members() if isinstance(v, Var) and name[:1] != "_"]
 
-    def add_module(self, name: str, module: Callable[..., Any] | None) -> None:
+    def add_module(self, name: str, module: Callable[..., Any] | None) -> Any:
         """Make `module` a child of this name."""
         if isinstance(module, type) or not (module is None or callable(module)):
             raise TypeError(f"add_module takes a module, but got {module!r}.")
         setattr(self, name, module)
+        return self
 
     def register_buffer(self, key: str, value: Var | None, persistent: bool = True) -> Var | None:
         """Hold a Var that is not trained. Unless `persistent`, state dicts leave it out."""
@@ -210,8 +229,15 @@ class Module:
         ]
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze or unfreeze the parameters, whatever the mode. Buffers stay stopped."""
+        """Freeze or unfreeze the parameters, whatever the mode. Buffers stay stopped.
+
+        As in Jittor, a frozen module runs under `no_grad`, so no gradient reaches its inputs.
+        """
+        if not requires_grad:
+            self.__own_hooks().is_frozen = True
         for module in self.modules():
+            if requires_grad and module.__hooks is not None:
+                module.__hooks.is_frozen = False
             module.__stopped_by_eval = frozenset()
             for name, parameter in module.__own_vars():
                 parameter.requires_grad = requires_grad and name not in module.__buffers
@@ -245,8 +271,10 @@ class Module:
 
     half, float, double = float16, float32, float64
 
-    def cuda(self) -> Self:
+    def cuda(self, device: int | None = None) -> Self:
         """Set `flags.use_cuda`, which holds for all modules: a Var has no device of its own."""
+        if device is not None:
+            flags.device_id = device
         flags.use_cuda = 1
         return self
 

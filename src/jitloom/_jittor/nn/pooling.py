@@ -249,14 +249,15 @@ class _MaxUnpool(Module):
 
     def execute(self, x: Var, id: Var, output_size: Sequence[int] | None = None) -> Var:
         if output_size is None:
-            window = self.kernel_size, self.stride, (0,) * self._rank
-            output_size = pooling.unpooled_shape(tuple(x.shape), *window)
+            pooled = zip(x.shape[-self._rank :], self.stride, strict=False)
+            output_size = [extent * step for extent, step in pooled]
         shape = ints(type(self).__name__, output_size)[-self._rank :]
-        return record(pooling.unpool, x, id, shape=shape)
+        op = "set" if self.stride == self.kernel_size else "add"
+        return record(pooling.unpool, x, id, shape=shape, op=op)
 
 
 class MaxUnpool2d(_MaxUnpool):
-    """Puts the maxima of `MaxPool2d` back at their indices, among zeros."""
+    """Puts the maxima of `MaxPool2d` back at their indices, among zeros. Repeated ones add up."""
 
 
 class MaxUnpool3d(_MaxUnpool):

@@ -1,5 +1,6 @@
 """Image transforms. They take and give Pillow images or NumPy arrays, and make no new Vars."""
 
+from jitloom._jittor.transform import function_pil
 from jitloom._jittor.transform.base import (
     Compose,
     ImageNormalize,

@@ -133,7 +133,9 @@ def to_pil_image(pic: Any, mode: str | None = None) -> Image.Image:
             raise ValueError(
                 f"An image's floats must lie in [0, 1], but span {pixels.min()} to {pixels.max()}."
             )
-        pixels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
+        pixels = (pixels.clip(0, 1) * 255).astype(np.uint8)
+    elif pixels.dtype == np.int16 and pixels.ndim == 2 and mode in (None, "I;16"):
+        pixels = pixels.view(np.uint16)
     image = Image.fromarray(pixels)
     if mode in (None, image.mode):
         return image

@@ -50,7 +50,7 @@ def adjust_hue(img: Any, hue_factor: float) -> Image.Image:
     if Image.getmodebase((image := as_image(img)).mode) == "L":
         return image
     image = _in_colours(image)
-    turned = [(level + round(hue_factor * 255)) % 255 for level in range(256)]  # 255 is 0 again
+    turned = [(level + int(hue_factor * 255)) % 256 for level in range(256)]
     return _through_table(image, "HSV", [*turned, *range(256), *range(256)])
 
 
@@ -58,7 +58,7 @@ def adjust_gamma(img: Any, gamma: float, gain: float = 1) -> Image.Image:
     """`gain * x ** gamma`, for x from 0 to 1."""
     if gamma < 0:
         raise ValueError(f"gamma cannot be negative, but is {gamma}.")
-    table = [min(round(255 * gain * (level / 255) ** gamma), 255) for level in range(256)]
+    table = [min(int(255.999 * gain * (level / 255) ** gamma), 255) for level in range(256)]
     return _through_table(_in_colours(img), "RGB", 3 * table)
 
 
@@ -70,13 +70,14 @@ def _through_table(image: Image.Image, space: str, table: list[int]) -> Image.Im
 
 
 class Gray(Transform):
-    """Gives a channel-first array in [0, 1], so no `ToTensor` need follow."""
+    """Gives an array in [0, 1]: of shape [1, h, w] or, as in Jittor, [h, w, 3]."""
 
     def __init__(self, num_output_channels: int = 1) -> None:
         self.num_output_channels = num_output_channels
 
     def __call__(self, img: Any) -> Any:
-        return to_tensor(gray(img, self.num_output_channels))
+        pixels = to_tensor(gray(img, self.num_output_channels))
+        return pixels if self.num_output_channels == 1 else pixels.transpose(1, 2, 0).copy()
 
 
 class RandomGray(RandomTransform):

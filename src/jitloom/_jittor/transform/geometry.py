@@ -174,18 +174,25 @@ class RandomCropAndResize(_Sized):
 
     def __call__(self, img: Any) -> Image.Image:
         image = as_image(img)
-        return resize(self._part(image), self.size, self.interpolation)
+        part = self.get_params(image, self.scale, self.ratio)
+        return crop_and_resize(image, *part, self.size, self.interpolation)
 
-    def _part(self, image: Image.Image) -> Image.Image:
-        narrowest, widest = self.ratio
+    @staticmethod
+    def get_params(
+        img: Image.Image, scale: Sequence[float], ratio: Sequence[float]
+    ) -> tuple[int, int, int, int]:
+        """Draws the part's top, left, height and width."""
+        narrowest, widest = ratio
         for _ in range(ATTEMPTS):
-            area = random.uniform(*self.scale) * image.height * image.width
+            area = random.uniform(*scale) * img.height * img.width
             aspect = narrowest * (widest / narrowest) ** random.random()
             height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-            if 0 < height <= image.height and 0 < width <= image.width:
-                return RandomCrop((height, width))(image)
-        height = min(image.height, max(round(image.width / narrowest), 1))
-        return center_crop(image, (height, min(image.width, max(round(image.height * widest), 1))))
+            if 0 < height <= img.height and 0 < width <= img.width:
+                top, left = (random.randint(0, n) for n in (img.height - height, img.width - width))
+                return top, left, height, width
+        height = min(img.height, max(round(img.width / narrowest), 1))
+        width = min(img.width, max(round(img.height * widest), 1))
+        return (img.height - height) // 2, (img.width - width) // 2, height, width
 
 
 class RandomHorizontalFlip(RandomTransform):
@@ -200,6 +207,40 @@ class RandomVerticalFlip(RandomTransform):
 
     def __call__(self, img: Any) -> Image.Image:
         return vflip(img) if self._is_applied() else as_image(img)
+
+
+def rotate(
+    img: Any,
+    angle: float,
+    resample: int = Image.Resampling.NEAREST,
+    expand: bool = False,
+    center: tuple[float, float] | None = None,
+    fill: Any = None,
+) -> Image.Image:
+    """Anticlockwise, in degrees."""
+    image, method = as_image(img), Image.Resampling(int(resample))
+    return image.rotate(angle, method, expand, center, fillcolor=_fill_colour(image, fill))
+
+
+def affine(
+    img: Any,
+    angle: float,
+    translate: Sequence[float],
+    scale: float,
+    shear: float | Sequence[float],
+    resample: int = Image.Resampling.NEAREST,
+    fillcolor: Any = None,
+) -> Image.Image:
+    """Shear, rotate clockwise and scale about the centre, and then shift by (x, y) pixels."""
+    image = as_image(img)
+    turn, across, down = np.radians([angle, *np.ravel(shear), 0][:3])
+    rotation = np.array([[math.cos(turn), -math.sin(turn)], [math.sin(turn), math.cos(turn)]])
+    linear = rotation @ [[1, 0], [-math.tan(down), 1]] @ [[1, -math.tan(across)], [0, 1]]
+    back, centre = np.linalg.inv(linear * scale), np.array(image.size) / 2
+    # Pillow wants to know where each pixel of the result comes from.
+    source = np.column_stack([back, centre - back @ (centre + translate)]).ravel().tolist()
+    method, fill = Image.Resampling(int(resample)), _fill_colour(image, fillcolor)
+    return image.transform(image.size, Image.Transform.AFFINE, source, method, fillcolor=fill)
 
 
 class RandomRotation(Transform):
@@ -219,8 +260,13 @@ class RandomRotation(Transform):
 
     def __call__(self, img: Any) -> Image.Image:
         image = as_image(img)
-        angle, fill = random.uniform(*self.degrees), _fill_colour(image, self.fill)
-        return image.rotate(angle, self.resample, self.expand, self.center, fillcolor=fill)
+        angle = self.get_params(self.degrees)
+        return rotate(image, angle, self.resample, self.expand, self.center, self.fill)
+
+    @staticmethod
+    def get_params(degrees: Sequence[float]) -> float:
+        """Draws the angle."""
+        return random.uniform(*degrees)
 
 
 class RandomAffine(Transform):
@@ -254,23 +300,23 @@ class RandomAffine(Transform):
 
     def __call__(self, img: Any) -> Image.Image:
         image = as_image(img)
-        angle, across, down = (
-            math.radians(random.uniform(*limits))
-            for limits in (self.degrees, self.shear[:2], self.shear[2:])
-        )
-        rotation = np.array(
-            [[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]]
-        )
-        linear = rotation @ [[1, 0], [-math.tan(down), 1]] @ [[1, -math.tan(across)], [0, 1]]
-        back = np.linalg.inv(linear * random.uniform(*self.scale or (1, 1)))
-        size = np.array(image.size)
-        shift = np.round([random.uniform(-most, most) for most in size * (self.translate or 0)])
-        # Pillow wants to know where each pixel of the result comes from.
-        source = np.column_stack([back, size / 2 - back @ (size / 2 + shift)]).ravel().tolist()
-        fill = _fill_colour(image, self.fillcolor)
-        return image.transform(
-            image.size, Image.Transform.AFFINE, source, self.resample, fillcolor=fill
-        )
+        drawn = self.get_params(self.degrees, self.translate, self.scale, self.shear, image.size)
+        return affine(image, *drawn, self.resample, self.fillcolor)
+
+    @staticmethod
+    def get_params(
+        degrees: Sequence[float],
+        translate: Sequence[float] | None,
+        scale_ranges: Sequence[float] | None,
+        shears: Sequence[float] | None,
+        img_size: Sequence[int],
+    ) -> tuple[float, tuple[float, ...], float, list[float]]:
+        """Draws the angle, the shift, the scale and the two shears."""
+        angle, limits = random.uniform(*degrees), [*(shears or ()), 0, 0, 0, 0]
+        shear = [random.uniform(*limits[:2]), random.uniform(*limits[2:4])]
+        scale = random.uniform(*scale_ranges or (1, 1))
+        most = np.multiply(img_size, translate or 0)
+        return angle, tuple([round(random.uniform(-n, n)) for n in most]), scale, shear
 
 
 class RandomPerspective(RandomTransform):

@@ -1,0 +1,3 @@
+"""Jittor's other path to `nn.DepthwiseConv`."""
+
+from jitloom._jittor.nn import DepthwiseConv as DepthwiseConv
