@@ -8,6 +8,7 @@ import pytest
 
 import jitloom as jt
 from jitloom._engine.backends.settings import SETTINGS
+from jitloom._jittor.flags import _read_environment
 
 
 @pytest.mark.skipif(jt.get_device_count() > 0, reason="this machine has a GPU")
@@ -89,10 +90,69 @@ def test_tf32_reaches_the_devices(flag):
     assert not SETTINGS.allow_tf32
 
 
-def test_choosing_another_gpu_says_how(monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    with pytest.warns(UserWarning, match="CUDA_VISIBLE_DEVICES=1"), jt.flag_scope(device_id=1):
-        pass
+@pytest.mark.parametrize("flag", [{"lazy_execution": 0}, {"no_fuse": 1}], ids=str)
+def test_ops_can_run_one_by_one_at_their_calls(flag, device):
+    x = jt.array([1.0, 2.0])
+    converted = jt.to_static(lambda x: (x + 1).exp() * 2)
+    before = jt.stats()
+    with jt.flag_scope(**flag):
+        with jt.detect_nan():
+            pass
+        y = converted(x)
+        assert ((jt.stats() - before).flushes, y.location()) == (3, "cpu")
+        with pytest.raises(IndexError):
+            x[jt.array([1]) * 5]
+    assert (x + 1).location() == "none"
+
+
+def test_th_mode_starts_vars_without_a_gradient():
+    make = jt.to_static(lambda: jt.rand(2))
+    assert make().requires_grad
+    with jt.flag_scope(th_mode=1):
+        x, w = jt.array([1.0]), jt.nn.Parameter(jt.ones(1))
+        assert not any(v.requires_grad for v in (x, jt.Var([1.0]), x * 2, w.detach(), make()))
+        assert jt.grad(x * w * 3, w).item() == 3
+    assert jt.array([1.0]).requires_grad
+
+
+def test_cc_flags_and_cc_path_reach_the_compiler_of_custom_ops(device):
+    for number in (3, 4):
+        with jt.flag_scope(cc_flags=f" -DN={number} ", cc_path=jt.compiler.cc_path):
+            assert jt.code([1], "int32", cpu_src="@out(0) = N;").item() == number
+    with jt.flag_scope(cc_path="/absent/g++"), pytest.raises(jt.CompileError, match="cc_path"):
+        jt.code([1], "int32", cpu_src="@out(0) = 1;")
+
+
+def test_the_profiler_repeats_kernels_without_changing_results():
+    with jt.flag_scope(device="cpu", log_silent=1):
+        x = jt.array([1.0] * 5000)
+        before = jt.stats()
+        with jt.profile_scope(2, profiler_rerun=3, profiler_record_shape=1) as report:
+            x += 1
+        assert ((jt.stats() - before).launches, report[1][2]) == (6, "4")
+        assert set(x.tolist()) == {2}
+        assert "5000" in report[1][0]
+        with jt.profile_scope() as report:
+            x += 1
+        assert report[1][2] == "1"
+
+
+def test_flags_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("lazy_execution", "0")
+    monkeypatch.setenv("device", "a name that other programs use")
+    with jt.flag_scope(lazy_execution=1):
+        _read_environment()
+        assert jt.flags.lazy_execution == 0
+        monkeypatch.setenv("lazy_execution", "no")
+        with pytest.raises(ValueError, match="lazy_execution to 'no'"):
+            _read_environment()
+
+
+def test_jittors_own_modules_say_what_there_is():
+    assert jt.compiler.has_cuda is jt.compile_extern.has_cuda is jt.has_cuda
+    assert jt.compile_extern.cublas_ops is None
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        jt.cudnn.set_max_workspace_ratio(2)
 
 
 def test_every_flag_is_documented():

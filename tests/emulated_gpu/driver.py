@@ -130,6 +130,9 @@ class Driver:
         self.retained = int(device)
         return real.CUcontext(self.context)
 
+    def cuDevicePrimaryCtxRelease(self, device):
+        require(int(device) == self.retained, "INVALID_CONTEXT", "its context is retained")
+
     def cuCtxSetCurrent(self, context):
         found = self.machine.find(context, Context, "INVALID_CONTEXT") if int(context) else None
         self.machine.thread.context = found
@@ -215,6 +218,9 @@ class Driver:
     def cuStreamCreate(self, flags):
         require(flags in (0, 1), "INVALID_VALUE", "the flags are known")
         return real.CUstream(self.machine.register(Stream()))
+
+    def cuStreamDestroy(self, stream):
+        self.machine.destroy(stream, Stream, "INVALID_HANDLE")
 
     def cuStreamSynchronize(self, stream):
         queue = self._stream(stream)

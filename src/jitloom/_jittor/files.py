@@ -14,7 +14,6 @@ from jitloom._engine.errors import DTypeError
 from jitloom._engine.ir.dtypes import DTYPES
 from jitloom._engine.ir.node import ArrayType
 from jitloom._engine.purity import impure
-from jitloom._engine.tensor.base import fresh_leaf
 from jitloom._jittor.arguments import DTypeLike, engine_dtype
 from jitloom._jittor.execution import sync
 from jitloom._jittor.methods.base import NanoString, NanoVector
@@ -92,7 +91,7 @@ def _construct(loader: Loader, is_lazy: bool, tensor: FileTensor) -> Any:
     if dtype is None:
         return StoredTensor(tensor if is_lazy else FileTensor.of(tensor.read()))
     value = loader.value(tensor.read_into, ArrayType(tensor.shape or (1,), dtype))
-    return Var._of(value, fresh_leaf(dtype))
+    return Var._of(value, Var._new_leaf(dtype))
 
 
 def _export(node: Any) -> Any:

@@ -7,39 +7,46 @@ import os
 import shlex
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ContextDecorator, contextmanager
 from typing import Any
 
 from jitloom._engine.backends import device_named, gpu_count
 from jitloom._engine.backends.base import LOCK, Device
+from jitloom._engine.backends.kernel_cache import cache_root
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.errors import DeviceError
-from jitloom._engine.purity import pure
+from jitloom._engine.purity import intrinsic, pure
+from jitloom._engine.runtime.executable import OBSERVERS
+from jitloom._engine.runtime.flush import flush
+from jitloom._engine.runtime.value import Value, is_virtual
 from jitloom._engine.tensor.context import CONTEXT, PLACEMENT, scope_modes, set_mode
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom._jittor.arguments import DTypeLike, engine_dtype
 from jitloom._jittor.log import LOG
 from jitloom._jittor.memory import PEAK_RECORDER
+from jitloom._jittor.methods.base import VarBase
 from jitloom._jittor.profiler import profiler
 
 WITHOUT_EFFECT: dict[str, Any] = {
-    **dict.fromkeys(("cc_flags", "cc_path", "cc_type", "nvcc_flags", "nvcc_path"), ""),
+    **dict.fromkeys(("cc_type", "nvcc_path"), ""),
     **dict.fromkeys(("cpu_mem_limit", "device_mem_limit"), -1),
-    **dict.fromkeys(("enable_tuner", "lazy_execution", "log_sync", "use_sfrl_allocator"), 1),
-    **dict.fromkeys(("check_graph", "gopt_disable", "no_fuse", "node_order", "th_mode"), 0),
-    **dict.fromkeys(("profiler_record_shape", "profiler_rerun", "profiler_warmup"), 0),
-    **dict.fromkeys(("reuse_array", "trace_py_var"), 0),
+    **dict.fromkeys(("enable_tuner", "log_sync", "sync_run", "use_sfrl_allocator"), 1),
+    **dict.fromkeys(("rewrite_op", "use_temp_allocator"), 1),
+    **dict.fromkeys(("check_graph", "gopt_disable", "node_order", "reuse_array"), 0),
+    **dict.fromkeys(("disable_lock", "jit_search_kernel", "try_use_32bit_index"), 0),
+    **dict.fromkeys(("trace_py_var", "use_nfef_allocator"), 0),
     **dict.fromkeys(("use_cuda_host_allocator", "use_cuda_managed_allocator"), 0),
     **dict.fromkeys(("use_parallel_op_compiler", "use_stat_allocator", "use_threading"), 0),
     "cuda_archs": [],
     "para_opt_level": 3,
 }
 """Flags that steer Jittor's internals, with their defaults. They keep what they are set to."""
+_NOT_FROM_ENVIRONMENT = "amp_dtype", "device", "no_grad", "exclude_pass", "cache_path"
 _AMP_REG_OF_LEVEL = (0, 0, 0, 12, 2, 18, 30)
 PREFER_16_BITS = 2
 _STATE_OF_FLAG = {
-    **dict.fromkeys(("device", "use_cuda", "use_device"), "_placement"),
+    **dict.fromkeys(("device", "use_cuda", "use_device", "use_acl", "use_rocm"), "_placement"),
     **dict.fromkeys(("amp_level", "auto_mixed_precision_level", "amp_reg", "amp_dtype"), "_amp"),
     "exclude_pass": "debug_passes",
     "use_tensorcore": "cuda_allow_tf32",
@@ -64,11 +71,32 @@ def get_device_count() -> int:
     return gpu_count()
 
 
+_MIXED_DTYPES: set[str] = set()
+
+
+@intrinsic
+def note_mixed_precision(dtype: str) -> None:
+    _MIXED_DTYPES.add(dtype)
+
+
+@intrinsic
+def has_mixed_float16() -> bool:
+    """Whether mixed precision has ever used float16. An optimiser may step outside its scope."""
+    return "float16" in _MIXED_DTYPES
+
+
 def _set_amp(level: int, bits: int, dtype: str) -> None:
     from jitloom._engine.ops.traits import autocast_to  # noqa: PLC0415 - rarely needed
 
+    if bits & PREFER_16_BITS:
+        note_mixed_precision(dtype)
     set_mode("amp_flags", (level, bits, dtype))
     set_mode("autocast", autocast_to(engine_dtype(dtype) if bits & PREFER_16_BITS else None))
+
+
+def _compute_now(call: object, operands: object, outputs: Sequence[Value | None]) -> None:
+    """Views and products of broadcasts stay pending, since they may be too large to store."""
+    flush([each for each in outputs if each is not None and not is_virtual(each)])
 
 
 def _forwarded(owner: object, name: str) -> Any:
@@ -83,11 +111,17 @@ def _switch(owner: object, name: str) -> Any:
 class Flags:
     """Settings. Setting one that does not exist raises `AttributeError`."""
 
-    __slots__ = ("_device_id", "_has_warned", "_host", "compile_options", *WITHOUT_EFFECT)
+    __slots__ = (
+        *("_device_id", "_has_warned", "_host", "_is_eager", "_is_unfused"),
+        *("cc_flags", "cc_path", "compile_options", "nvcc_flags", *WITHOUT_EFFECT),
+    )
 
     def __init__(self) -> None:
         self.compile_options: dict[str, Any] = {}
         """Each key of the form "FLAGS: -O2" gives the compiler of `code` those arguments."""
+        self.cc_path = self.cc_flags = self.nvcc_flags = ""
+        """The C++ compiler of custom ops, its arguments, and those for `cuda_src`."""
+        self._is_eager = self._is_unfused = False
         self._device_id = -1
         self._has_warned = False
         self._host = "cpu"
@@ -145,7 +179,7 @@ class Flags:
                 message = f"use_cuda is set, but jitloom stays on the CPU: {error}"
                 warnings.warn(message, stacklevel=2)
 
-    use_device = use_cuda
+    use_device = use_acl = use_rocm = use_cuda
 
     @property
     def _placement(self) -> tuple[Device, str]:
@@ -157,17 +191,55 @@ class Flags:
 
     @property
     def device_id(self) -> int:
-        """Only the first visible GPU is used, so choosing another warns."""
+        """Which of the visible GPUs is used. It can change until one has been computed on."""
         return self._device_id
 
     @device_id.setter
     def device_id(self, number: int) -> None:
-        if number > 0 and os.environ.get("CUDA_VISIBLE_DEVICES") != str(number):
-            warnings.warn(
-                f"device_id has no effect; start Python with CUDA_VISIBLE_DEVICES={number}.",
-                stacklevel=2,
-            )
+        # Jittor's programs also name the one GPU that they have made visible by its outer number.
+        is_only = os.environ.get("CUDA_VISIBLE_DEVICES") == str(number)
+        if number >= 0 and not is_only and gpu_count():
+            from jitloom._engine.backends.cuda.driver import driver  # noqa: PLC0415 - needs a GPU
+
+            driver().select(number)
         self._device_id = number
+
+    @property
+    def lazy_execution(self) -> int:
+        """At 0, each op is computed at its call, and so raises there."""
+        return int(not self._is_eager)
+
+    @lazy_execution.setter
+    def lazy_execution(self, value: int) -> None:
+        if self._is_eager == bool(value):
+            self._is_eager = not value
+            OBSERVERS.observe_ops(_compute_now, self._is_eager)
+
+    @property
+    def no_fuse(self) -> int:
+        """Whether each op gets kernels of its own. It is then computed at its call."""
+        return int(self._is_unfused)
+
+    @no_fuse.setter
+    def no_fuse(self, value: int) -> None:
+        if self._is_unfused != bool(value):
+            self._is_unfused = bool(value)
+            OBSERVERS.observe_ops(_compute_now, self._is_unfused)
+
+    @property
+    def th_mode(self) -> int:
+        """Whether, as in PyTorch, a new Var has no gradient until `requires_grad` is set."""
+        return CONTEXT.stops_new_leaves
+
+    @th_mode.setter
+    def th_mode(self, value: int) -> None:
+        set_mode("stops_new_leaves", int(bool(value)))  # which converted functions are guarded on
+        VarBase._tracks_by_default = not value
+
+    @property
+    def cache_path(self) -> str:
+        """The folder of compiled kernels, which `JITLOOM_CACHE` sets."""
+        return str(cache_root())
 
     @property
     def cuda_allow_tf32(self) -> int:
@@ -232,6 +304,12 @@ class Flags:
 
     profiler_enable = _switch(profiler, "enabled")
     """Whether `profiler` is timing kernels."""
+    profiler_warmup = _forwarded(profiler, "_warmup")
+    """How often the profiler runs each kernel before it times it."""
+    profiler_rerun = _forwarded(profiler, "_rerun")
+    """How many more times it times each."""
+    profiler_record_shape = _forwarded(profiler, "_record_shape")
+    """Whether the names in its report have the operands' shapes."""
     profile_memory_enable = _forwarded(PEAK_RECORDER, "enabled")
     """Whether the peak is recorded."""
     log_v = _forwarded(LOG, "verbosity")
@@ -248,6 +326,19 @@ flags = Flags()
 """Settings, such as `use_cuda`. `flag_scope` sets them for a while."""
 
 
+def _read_environment() -> None:
+    """As in Jittor, `use_cuda=1 python train.py` sets a flag. `device_id` comes before that."""
+    for name in dir(Flags):
+        if name not in os.environ or name[0] == "_" or name in _NOT_FROM_ENVIRONMENT:
+            continue
+        text, kind = os.environ[name], type(getattr(flags, name))
+        try:
+            if kind in (int, str):
+                setattr(flags, name, kind(text))
+        except ValueError as error:
+            raise ValueError(f"The environment sets the flag {name} to {text!r}: {error}") from None
+
+
 @pure
 def automatic_float() -> str:
     return flags.amp_dtype if flags.amp_reg & PREFER_16_BITS else "float32"
@@ -257,7 +348,8 @@ def compiler_options(*others: Mapping[str, Any], for_cuda: bool = False) -> tupl
     """`cc_flags` or `nvcc_flags`, and the "FLAGS:" keys of `compile_options` and of `others`."""
     keys = dict.fromkeys(key for each in (flags.compile_options, *others) for key in each)
     chosen = [key.removeprefix("FLAGS:") for key in keys if key.startswith("FLAGS:")]
-    return _arguments(flags.nvcc_flags if for_cuda else flags.cc_flags, *chosen)
+    compiler = (f"--compiler={flags.cc_path}",) if flags.cc_path else ()
+    return compiler + _arguments(flags.nvcc_flags if for_cuda else flags.cc_flags, *chosen)
 
 
 @pure
@@ -371,3 +463,6 @@ def log_capture_scope(**jt_flags: Any) -> Iterator[list[dict[str, str]]]:
     with flag_scope(**jt_flags), LOG.capturing() as messages:
         yield messages
         LIVE_TENSORS.flush_all()
+
+
+_read_environment()

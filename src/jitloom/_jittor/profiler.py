@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from jitloom._engine.backends.kernel_cache import kernel_cache
 from jitloom._engine.backends.settings import KernelTiming
+from jitloom._engine.runtime.executable import OBSERVERS
 from jitloom._jittor.log import LOG
 from jitloom.insight._profile import KernelProfile, Profile, profile
 
@@ -23,6 +25,8 @@ class Profiler:
     def __init__(self) -> None:
         self._profile = Profile()
         self._marks: dict[str, KernelProfile] = {}
+        self._warmup = self._rerun = self._record_shape = 0
+        """The flags `profiler_warmup`, `profiler_rerun` and `profiler_record_shape`."""
 
     @property
     def enabled(self) -> bool:
@@ -31,18 +35,20 @@ class Profiler:
     @enabled.setter
     def enabled(self, wanted: bool) -> None:
         self._profile._enable(wanted)
+        OBSERVERS.repeats = (self._warmup, self._rerun) if wanted else (0, 0)
 
     def start(self, warmup: int = 0, rerun: int = 0) -> None:
         """Forget earlier timings, and time each kernel that runs from now on.
 
-        Jittor repeats each kernel `warmup` and `rerun` times. Here a kernel may write over its
-        input, so it runs once whatever they are.
+        Each first runs `warmup` times untimed, and is then timed `rerun` + 1 times. A 0 stands for
+        the flag `profiler_warmup` or `profiler_rerun`.
         """
-        if warmup or rerun:
-            LOG.w("The profiler runs each kernel once; for warmup and rerun, repeat the work.")
+        repeats = operator.index(warmup or self._warmup), operator.index(rerun or self._rerun)
+        if min(repeats) < 0:
+            raise ValueError(f"The profiler's warmup and rerun cannot be negative: {repeats}.")
         self.stop()
         self._profile, self._marks = Profile(), {}
-        self.enabled = True
+        self.enabled, OBSERVERS.repeats = True, repeats
 
     def stop(self) -> None:
         self.enabled = False
@@ -62,10 +68,11 @@ class Profiler:
         kernels.sort(key=lambda kernel: -_figures(kernel)[column])
         sources = {kernel.source for kernel in kernels}
         files = {source: str(kernel_cache().store([], source.encode())) for source in sources}
-        return [
-            list(COLUMNS),
-            *([k.name, files[k.source], *map(str, _figures(k))] for k in kernels),
-        ]
+        rows = [[self._name(k), files[k.source], *map(str, _figures(k))] for k in kernels]
+        return [list(COLUMNS), *rows]
+
+    def _name(self, kernel: KernelProfile) -> str:
+        return f"{kernel.name} {kernel.signature}".strip() if self._record_shape else kernel.name
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write each launch in Chrome's trace format, which Perfetto opens."""

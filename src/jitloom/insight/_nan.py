@@ -21,9 +21,6 @@ from jitloom.insight._origins import source_at
 
 MAX_OPERANDS = 8
 
-_scopes: list[None] = []
-"""One for each open `detect_nan`. Threads can append and pop, where a count would need a lock."""
-
 
 class NanError(JitloomError, FloatingPointError):
     """An op gave a NaN under `detect_nan`."""
@@ -35,14 +32,11 @@ def detect_nan() -> Iterator[None]:
 
     The ops of a backward pass are checked too, and are named by their forward line.
     """
-    _scopes.append(None)
-    OBSERVERS.of_ops = _check
+    OBSERVERS.observe_ops(_check, True)
     try:
         yield
     finally:
-        _scopes.pop()
-        if not _scopes:
-            OBSERVERS.of_ops = None
+        OBSERVERS.observe_ops(_check, False)
 
 
 @composite

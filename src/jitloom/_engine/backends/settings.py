@@ -30,13 +30,15 @@ class Settings:
     """Whether a GPU must give the same bits in each run, however slowly. The CPU always does."""
     cudnn_deterministic: bool = False
     """The same for convolutions alone."""
+    cudnn_workspace_ratio: float | None = None
+    """The share of a GPU's memory that a convolution should at most take as scratch."""
     allow_winograd: bool = True
     """Whether the CPU may run a 3x3 convolution with fewer multiplications and other roundings."""
     debug_passes: str = os.environ.get("JITLOOM_DEBUG_PASSES", "")
     """What the compiler times, prints, verifies and skips; see `pipeline.parse_options`."""
     observer: Callable[[list[KernelTiming]], None] | None = field(default=None, compare=False)
     """If set, each run is timed kernel by kernel and reported to it."""
-    plan_key: tuple[bool | str, ...] = field(init=False, compare=False)
+    plan_key: tuple[object, ...] = field(init=False, compare=False)
     """The compared settings, on which a plan depends. Every run reads it, so it is precomputed."""
 
     def __setattr__(self, name: str, value: object) -> None:

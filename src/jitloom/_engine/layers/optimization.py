@@ -1,4 +1,4 @@
-"""An optimiser's fused update, and the formulas of learning-rate schedules."""
+"""An optimiser's fused update, loss scaling, and the formulas of learning-rate schedules."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ops.checks import check_choice
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._engine.tensor.updates import Updates
+
+_MAX_FLOAT32 = 3.4028234663852886e38
 
 
 class Rule(NamedTuple):
@@ -26,6 +28,25 @@ class Rule(NamedTuple):
         numbers = [x if x is None or isinstance(x, TensorBase) else float(x) for x in self.settings]
         layout = ("count", len(grads)), ("width", 1 + len(self.keys))
         updates.add(self.op, state, grads + numbers, (*layout, *attributes, *self.attributes))
+
+
+def loss_scale(
+    scale: float = 2.0**16, growth: float = 2.0, backoff: float = 0.5, interval: int = 2000
+) -> dict[str, Any]:
+    """The state of a dynamic loss scale, under the keys that PyTorch saves it with."""
+    factors = {"growth_factor": growth, "backoff_factor": backoff, "growth_interval": interval}
+    return {"scale": float(scale), **factors, "_growth_tracker": 0}
+
+
+def adjust_loss_scale(state: dict[str, Any], are_finite: bool) -> None:
+    """It shrinks when gradients overflow, and grows after an interval in which none has."""
+    if not are_finite:
+        state["scale"], state["_growth_tracker"] = state["scale"] * state["backoff_factor"], 0
+        return
+    state["_growth_tracker"] = (state["_growth_tracker"] + 1) % state["growth_interval"]
+    grown = state["scale"] * state["growth_factor"]
+    if state["_growth_tracker"] == 0 and grown <= _MAX_FLOAT32:
+        state["scale"] = grown
 
 
 def cosine_fall(fraction: float) -> float:

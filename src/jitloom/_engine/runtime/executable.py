@@ -12,14 +12,14 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from jitloom._engine.backends.base import Commit, Device, Plan, Run
+from jitloom._engine.backends.base import LOCK, Commit, Device, Plan, Run
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.backends.world import WORLD
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.autodiff import detach
 from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.composite import Attributes, Body, Composite
-from jitloom._engine.ir.dtypes import Scalar
+from jitloom._engine.ir.dtypes import UINT8, Scalar
 from jitloom._engine.ir.elementwise import constant
 from jitloom._engine.ir.graph import Graph, GraphBuilder, Input, Order
 from jitloom._engine.ir.node import ArrayType, Node, Parameter, topological
@@ -185,7 +185,7 @@ class Executable:
                 self.device.plan,
                 upcoming,
             )
-        return BoundPlan(self.device, plan, symbols)
+        return BoundPlan(self.device, plan, symbols, donated)
 
 
 class RecordedCall(Protocol):
@@ -198,12 +198,14 @@ class RecordedCall(Protocol):
 class BoundPlan:
     """A plan at exact sizes. It can be inspected anywhere, but needs its device to be loaded."""
 
-    __slots__ = ("_run", "device", "is_loaded", "plan", "sizes")
+    __slots__ = ("_run", "device", "donated", "is_loaded", "plan", "sizes")
 
     _run: Run
 
-    def __init__(self, device: Device, plan: Plan, sizes: list[int]) -> None:
-        self.device, self.plan, self.sizes = device, plan, sizes
+    def __init__(
+        self, device: Device, plan: Plan, sizes: list[int], donated: Sequence[int]
+    ) -> None:
+        self.device, self.plan, self.sizes, self.donated = device, plan, sizes, donated
         self.is_loaded = False
 
     def load(self) -> None:
@@ -236,8 +238,23 @@ class BoundPlan:
                 description = self.describe(calls)
                 for observer in observers:
                     scopes.enter_context(observer(description))
+            if not collectives:  # the other ranks would not repeat theirs
+                self._repeat(inputs)
             self._run(inputs, commit)
         return None
+
+    def _repeat(self, inputs: list[Any]) -> None:
+        """The profiler's extra runs, each on copies of the inputs that it may overwrite."""
+        device, observer, (warmups, reruns) = self.device, SETTINGS.observer, OBSERVERS.repeats
+        try:
+            for number in range(warmups + reruns):
+                own = inputs.copy()
+                for n in self.donated:
+                    own[n] = device.upload(device.read(own[n], UINT8, own[n].block.capacity), UINT8)
+                SETTINGS.observer = None if number < warmups else observer
+                self._run(own, lambda _: None)
+        finally:
+            SETTINGS.observer = observer
 
 
 Origin: TypeAlias = "tuple[object, Site | None]"
@@ -252,12 +269,28 @@ class PlanRun(NamedTuple):
     """Indexed by the origins of the plan's kernels. One plan serves many call sites."""
 
 
+OpObserver: TypeAlias = Callable[[Call, Sequence[Any], Sequence[Any]], None]
+
+
 @dataclass(slots=True)
 class Observers:
-    of_ops: Callable[[Call, Sequence[Any], Sequence[Any]], None] | None = None
+    of_ops: OpObserver | None = None
     """Gets each call with the values that it reads and its outputs, and may compute them."""
     of_runs: list[Callable[[PlanRun], AbstractContextManager[None]]] = field(default_factory=list)
     """Each is entered before a plan runs, and left after its outputs are committed."""
+    repeats: tuple[int, int] = 0, 0
+    """How often an observed plan first runs in vain: untimed, and then timed."""
+    _op_observers: list[OpObserver] = field(default_factory=list)
+
+    def observe_ops(self, observer: OpObserver, wanted: bool) -> None:
+        """Each time that it is added, it must be removed. `of_ops` calls it once."""
+        with LOCK:
+            (self._op_observers.append if wanted else self._op_observers.remove)(observer)
+            self.of_ops = self._tell_op_observers if self._op_observers else None
+
+    def _tell_op_observers(self, *details: Any) -> None:
+        for observer in dict.fromkeys(self._op_observers):
+            observer(*details)
 
 
 OBSERVERS = Observers()

@@ -27,6 +27,8 @@ class Context(threading.local):
     amp_flags: tuple[int, int, str] = 0, 0, "float16"
     """Mixed precision as a level, as a bit field, and its dtype."""
     narrows_64_bits = 1
+    stops_new_leaves = 0
+    """Whether arrays that are made from no other start without a gradient."""
     default_devices: tuple[Any, ...] = (None,)
     """Where factories put their results: the thread's setting, and then each enclosing block's."""
     saved_hooks: tuple[Any, ...] = ()

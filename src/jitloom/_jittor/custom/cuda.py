@@ -211,7 +211,22 @@ class _Splitter:
 
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "-w")
 _NVRTC_ONLY = ("--use_fast_math", "--fmad", "--ftz", "--prec-", "--maxrregcount", "-lineinfo")
-_NVCC_ONLY = ("--expt-", "--extended-lambda", "-arch", "-gencode", "-Xptxas", "-Xcudafe")
+_NVCC_ONLY = (
+    "--expt-",
+    "--extended-lambda",
+    "-arch",
+    "-gencode",
+    "-Xptxas",
+    "-Xcudafe",
+    "-Xcompiler",
+    "--compiler-options",
+    "-allow-unsupported",
+    "-code",
+    "--gpu-",
+    "arch=",
+    "sm_",
+    "compute_",
+)
 HOST_TO_DEVICE, DEVICE_TO_HOST, _DEVICE_TO_DEVICE = 1, 2, 3
 _DEFAULT_SHARED_BYTES = 48 << 10
 _ATTACH = "jittor::detail::gpu = (jittor::detail::Gpu*)jitloom_frame->context;"

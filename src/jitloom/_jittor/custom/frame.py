@@ -55,7 +55,6 @@ class Descriptor(ctypes.Structure):
         if len(array.shape) > MAX_RANK:
             raise ShapeError(f"Custom code takes up to {MAX_RANK} axes, not {len(array.shape)}.")
         self.address, self.dtype = array.memory.address, array.dtype.name.encode()
-        array.memory.is_pinned = True
         self.num = self.capacity = capacity_of(array.shape)
         self.size = array.nbytes
         self.is_shaped, self.rank = min(array.shape, default=0) >= 0, len(array.shape)

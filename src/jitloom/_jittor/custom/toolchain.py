@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shutil
 import sys
 from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
@@ -12,12 +13,15 @@ from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.cpu.toolchain import CBuilder
 from jitloom._engine.backends.host import find_compiler, run_compiler
 from jitloom._engine.backends.kernel_cache import KernelSource, digest
+from jitloom._engine.errors import CompileError
 
 FLAGS = (
     *("-O3", "-std=gnu++17", "-shared", "-fPIC", "-w", "-g0", "-pthread", "-fvisibility=hidden"),
     *("-fwrapv", "-fno-math-errno", "-fno-strict-aliasing"),
     *(("-Wl,-z,defs",) if sys.platform == "linux" else ()),
 )
+_COMPILER = "--compiler="
+"""Starts the option that stands for `flags.cc_path`."""
 JITTOR_HEADERS = (
     *("common.h", "executor.h", "op.h", "var.h", "helper_cuda.h", "utils/log.h"),
     "ops/op_register.h",
@@ -59,11 +63,17 @@ class CxxBuilder(CBuilder):
 
     def __init__(self, options: tuple[str, ...]) -> None:
         super().__init__()
-        self.options = options
+        self.options = tuple([each for each in options if not each.startswith(_COMPILER)])
+        self._chosen = [
+            each.removeprefix(_COMPILER) for each in options if each not in self.options
+        ]
 
     @cached_property
     def command(self) -> list[str]:
-        return [*find_compiler("C++"), *FLAGS, *instruction_set().flags]
+        found = [shutil.which(each) or "" for each in self._chosen[:1]] or find_compiler("C++")
+        if not found[0]:
+            raise CompileError(f"cc_path names the compiler {self._chosen[0]!r}, which is missing.")
+        return [*found, *FLAGS, *instruction_set().flags]
 
     @cached_property
     def identity(self) -> str:

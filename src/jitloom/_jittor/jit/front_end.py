@@ -112,7 +112,7 @@ class _Jittor(FrontEnd):
         array_ops.concat: _concat,
     }
     grad_queries = frozenset(("is_stop_grad", "requires_grad"))
-    settings = ((CONTEXT, "narrows_64_bits"),)
+    settings = (CONTEXT, "narrows_64_bits"), (CONTEXT, "stops_new_leaves")
     setters = ((flags, "auto_convert_64_to_32"),)
     attach, has_rows = staticmethod(_attach), True
     view_info = frozenset(("_row_of", "_element_writes", "_unfused_version"))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jitloom import torch
+from jitloom._engine.layers.optimization import adjust_loss_scale, loss_scale
 from jitloom._engine.layers.trees import sequence_like
 from jitloom._engine.ops.optimizers import unscale
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
@@ -15,8 +16,6 @@ from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.amp.autocast_mode import _is_usable
 
 __all__ = ["GradScaler"]
-
-_SAVED = "scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker"
 
 
 class GradScaler:
@@ -34,8 +33,7 @@ class GradScaler:
         self._enabled = bool(enabled) and _is_usable("GradScaler", torch.device(device).type)
         if self._enabled and not backoff_factor < 1 < growth_factor:
             raise AssertionError("GradScaler needs backoff_factor < 1 and growth_factor > 1.")
-        settings = float(init_scale), growth_factor, backoff_factor, growth_interval, 0
-        self._state: dict[str, Any] = dict(zip(_SAVED, settings, strict=True))
+        self._state = loss_scale(init_scale, growth_factor, backoff_factor, growth_interval)
         self._finite: dict[Any, Any] = {}
         """For each optimiser that has been unscaled since `update`: whether all was finite."""
         self._stepped: set[Any] = set()
@@ -84,13 +82,8 @@ class GradScaler:
             state["scale"] = float(new_scale)
         elif not self._finite:
             raise AssertionError("GradScaler.update comes after step.")
-        elif not all(self._finite.values()):
-            state.update(scale=state["scale"] * state["backoff_factor"], _growth_tracker=0)
         else:
-            state["_growth_tracker"] = (state["_growth_tracker"] + 1) % state["growth_interval"]
-            grown = state["scale"] * state["growth_factor"]
-            if not state["_growth_tracker"] and grown <= torch.finfo(torch.float32).max:
-                state["scale"] = grown
+            adjust_loss_scale(state, all(self._finite.values()))
         self._finite, self._stepped = {}, set()
 
     def is_enabled(self) -> bool:
@@ -115,4 +108,4 @@ class GradScaler:
         if self._enabled and not state_dict:
             raise RuntimeError("The state is empty: it comes from a GradScaler that was disabled.")
         if self._enabled:
-            self._state = {name: state_dict[name] for name in _SAVED}
+            self._state = {name: state_dict[name] for name in self._state}

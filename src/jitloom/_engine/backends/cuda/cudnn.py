@@ -126,6 +126,7 @@ class Convolution(CudaLibraryCall):
     tensor_cores: bool
     """They want the channels last; without them cuDNN is quicker with the channels first."""
     deterministic: bool = False
+    workspace_ratio: float | None = None
 
     @property
     def order(self) -> list[int]:
@@ -240,7 +241,9 @@ def _choose(convolution: Convolution, problem: list[_Descriptor]) -> tuple[int, 
         if c.determinism == _DETERMINISTIC or not convolution.deterministic
         if c.math_type != _CONVERTING_MATH or convolution.dtype is not FLOAT32  # to float16
     ]
-    usable.sort(key=lambda c: (c.memory > MAX_WORKSPACE_BYTES, c.determinism != _DETERMINISTIC))
+    ratio = convolution.workspace_ratio
+    limit = MAX_WORKSPACE_BYTES if ratio is None else ratio * driver().cuMemGetInfo()[1]
+    usable.sort(key=lambda c: (max(c.memory - limit, 0), c.determinism != _DETERMINISTIC))
     for choice in usable:
         if convolution.tensor_cores:  # every math type but the present one allows TF32
             library.cudnnSetConvolutionMathType(problem[2], choice.math_type)
@@ -421,6 +424,7 @@ def _convolution_node(
         dtype=dtype,
         tensor_cores=tensor_cores,
         deterministic=SETTINGS.deterministic or SETTINGS.cudnn_deterministic,
+        workspace_ratio=SETTINGS.cudnn_workspace_ratio,
     )
     order = convolution.order
 

@@ -102,8 +102,27 @@ class Driver:
             )
         self.pid = os.getpid()
         self.count: int = self.cuDeviceGetCount()
-        self.ordinal = WORLD.local_rank % self.count
-        """The ranks on a host take its GPUs round-robin, unless each is shown only its own."""
+        self.has_allocated = False
+        # The ranks on a host take its GPUs round-robin, unless each is shown only its own.
+        self._attach(WORLD.local_rank % self.count)
+
+    def select(self, ordinal: int) -> None:
+        """Use another GPU, which is possible until something lies on this one."""
+        if ordinal == self.ordinal:
+            return
+        if ordinal >= self.count:
+            raise DeviceError(f"There is no GPU {ordinal} among the {self.count} that are visible.")
+        if self.has_allocated:
+            raise DeviceError(
+                f"GPU {ordinal} was chosen, but this process has already used GPU {self.ordinal}.",
+                hint="Choose it before the first Var is put on a GPU.",
+            )
+        self.cuStreamDestroy(self.stream)
+        self.cuDevicePrimaryCtxRelease(self.device)
+        self._attach(ordinal)
+
+    def _attach(self, ordinal: int) -> None:
+        self.ordinal = ordinal
         self.device = self.cuDeviceGet(self.ordinal)
         attribute = self.api.CUdevice_attribute
         major, minor = (

@@ -22,7 +22,7 @@ def _acquire_device(capacity: int) -> Block:
     if capacity >= 1 << 62:
         raise MemoryError
     gpu = driver()
-    pointer = gpu.cuMemAlloc(capacity)
+    pointer, gpu.has_allocated = gpu.cuMemAlloc(capacity), True
     return Block(int(pointer), capacity, Resource(gpu, pointer, "cuMemFree"))
 
 
