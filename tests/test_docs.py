@@ -20,6 +20,7 @@ RUNNABLE = [
     "docs/flags.md",
     "docs/libraries.md",
     "docs/looking-inside.md",
+    "docs/quantization.md",
     "docs/transforms.md",
     "docs/tutorial.md",
 ]

@@ -4,6 +4,7 @@ What lies in this package, from the bottom up:
 
     _engine/                                    The engine: IR, compiler, backends, runtime, ops
     checkpoint/, distributed/, insight/, _data/ Services, which know no front end
+    quantization/                               Likewise
     _capture/                                   The converter behind `to_static` and `torch.compile`
     _interop/                                   Exporters, and the back end for PyTorch
     _jittor/, torch/                            The two front ends; neither imports the other
@@ -49,6 +50,7 @@ if _typing.TYPE_CHECKING:
         ops as ops,
         optim as optim,
         pool as pool,
+        quantization as quantization,
         sparse as sparse,
         transform as transform,
         weightnorm as weightnorm,
@@ -66,6 +68,7 @@ if _typing.TYPE_CHECKING:
     )
     from jitloom._jittor.nn.losses import CTCLoss as CTCLoss, ctc_loss as ctc_loss
     from jitloom._jittor.nn.module import Module as Module, make_module as make_module
+    from jitloom.quantization import quantize as quantize
     # isort: on
 
     has_cuda: _bool
@@ -75,6 +78,7 @@ if _typing.TYPE_CHECKING:
 
 _HOMES = {
     "alias": "jitloom._alias",
+    "quantize": "jitloom.quantization",
     "make_module": "jitloom._jittor.nn.module",
     **dict.fromkeys(("Module", "CTCLoss", "ctc_loss"), "jitloom.nn"),
     **dict.fromkeys(("to_static", "not_to_static", "ignore_module", "mark_dynamic"), "jitloom.jit"),

@@ -167,7 +167,7 @@ a[0] = b[0] = -128
 found = jt.array(a, "int8").int32() @ jt.array(b, "int8").int32().t()
 assert "QuantizedGemm" in str(jt.explain(found))
 assert (found.numpy() == a.astype(int) @ b.T).all()
-layer, x = jt.quantization.quantize(jt.nn.Linear(96, 21), "int4"), jt.randn(1, 96).sync()
+layer, x = jt.quantize(jt.nn.Linear(96, 21), "int4"), jt.randn(1, 96).sync()
 with jt.flag_scope(device="reference"):
     expected = layer(x).numpy()
 np.testing.assert_allclose(layer(x).numpy(), expected, atol=1e-5)
