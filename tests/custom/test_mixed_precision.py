@@ -68,3 +68,48 @@ def test_training_keeps_float32_parameters(rng):
             losses.append(loss.item())
     assert model.weight.dtype == "float32"
     assert losses[-1] < losses[0] / 50
+
+
+def one_weight():
+    """Its gradient is `factor`, and passes through float16."""
+    weight = jt.zeros(1, 1)
+    optimizer = jt.optim.SGD([weight], lr=1)
+
+    def step(factor):
+        with jt.flag_scope(amp_level=4):
+            y = jt.ones(1, 1) @ weight
+        optimizer.step(y.float32() * factor)
+
+    return weight, optimizer, step
+
+
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_small_gradients_survive_and_large_ones_skip_no_step(is_converted):
+    weight, optimizer, step = one_weight()
+    step, wanted = jt.to_static(step, full_graph=True) if is_converted else step, 0
+    for factor in (2**-30, 2**-30, 4, 4, 4, 4, 4):
+        step(jt.float32([factor]))
+        wanted = np.float32(wanted - factor)
+        assert weight.item() == wanted
+    assert optimizer.loss_scale["scale"] == 2**13
+
+
+def test_the_scale_is_saved_and_the_graph_is_freed():
+    weight, optimizer, step = one_weight()
+    step(4)
+    _, resumed, _ = one_weight()
+    resumed.load_state_dict(optimizer.state_dict())
+    assert resumed.loss_scale["scale"] == 2**15
+    with jt.flag_scope(amp_level=4):
+        optimizer.backward(loss := weight @ weight)
+    assert weight.opt_grad(optimizer).item() == -8
+    with pytest.raises(jt.GradientError, match="freed"):
+        optimizer.backward(loss)
+
+
+def test_a_hook_sees_the_true_gradient():
+    weight, _, step = one_weight()
+    seen = []
+    weight.register_hook(lambda grad: seen.append(grad.item()))
+    step(0.25)
+    assert seen == [0.25]

@@ -6,7 +6,7 @@ The state dict has Jittor's layout, so that its files load.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any, ClassVar, ParamSpec, Self, TypeAlias
 
 import numpy as np
@@ -15,7 +15,7 @@ from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.world import WORLD, RankInfo
 from jitloom._engine.errors import DistributedError, GradientError, ShapeError
 from jitloom._engine.ir.node import ArrayType
-from jitloom._engine.layers.optimization import Rule
+from jitloom._engine.layers.optimization import Rule, loss_scale
 from jitloom._engine.layers.trees import tree_map
 from jitloom._engine.ops import optimizers
 from jitloom._engine.ops.optimizers import clip_by_norm, norm_for
@@ -28,6 +28,7 @@ from jitloom._jittor.arguments import check_type
 from jitloom._jittor.creation import zeros
 from jitloom._jittor.functions import detach
 from jitloom._jittor.mpi import broadcast_from_owners, broadcast_parameters
+from jitloom._jittor.optim.loss_scaling import needs_scaling, scaled_gradients
 from jitloom._jittor.var import Var, record_all
 from jitloom.distributed._data_parallel import mean_gradients
 from jitloom.distributed._zero import assign_owners
@@ -61,6 +62,8 @@ class Optimizer:
 
     _setting_names: ClassVar[tuple[str, ...]] = ("lr",)
     _state_keys: ClassVar[tuple[str, ...]] = ()
+    loss_scale: dict[str, Any] | None = None
+    """Once mixed precision has taken a gradient through float16: the "scale" and its rule."""
     __place: RankInfo | None = None
     """The rank whose share of the state it holds, if that is sharded."""
     __owners: list[list[int]]
@@ -215,7 +218,12 @@ class Optimizer:
 
     def __accumulate(self, loss: Var, retain_graph: bool) -> None:
         params = [parameter for group in self.param_groups for parameter in group["params"]]
-        found = iter(mean_gradients(Var, loss, params, self.__inputs, retain=retain_graph))
+        if needs_scaling(loss):
+            self.loss_scale = self.loss_scale or loss_scale()
+            differentiate: Any = partial(scaled_gradients, self.loss_scale)
+        else:
+            differentiate = partial(mean_gradients, Var)
+        found = iter(differentiate(loss, params, self.__inputs, retain=retain_graph))
         for group in self.param_groups:
             absent = [None] * len(group["params"])
             earlier = (self._passes_gathered and group.get("grads")) or absent
