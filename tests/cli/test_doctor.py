@@ -6,6 +6,7 @@ from importlib import metadata
 import pytest
 
 from jitloom._engine.backends.cpu import host
+from jitloom._engine.backends.cuda.driver import driver
 from jitloom._engine.backends.kernel_cache import DiskCache
 from jitloom._engine.errors import DeviceError
 from jitloom.cli import _cache, _doctor, main
@@ -73,6 +74,11 @@ def test_each_lack_has_its_remedy_and_is_no_failure(doctor, cache, monkeypatch):
 
 def test_a_gpu_is_named(doctor, emulated_gpu):
     assert re.match(r"ok Emulated GPU \(sm_\d+, .*cuDNN", doctor("GPU")[1])
+
+
+def test_a_gpu_that_nvrtc_has_dropped_is_lacking(doctor, emulated_gpu, monkeypatch):
+    monkeypatch.setattr(driver(), "capability", 70)
+    assert re.match(r"lacking .*capability 7\.0.*newer GPU", doctor("GPU")[1])
 
 
 def test_mpi_needs_the_package_and_a_launcher(doctor, monkeypatch, tmp_path):

@@ -90,7 +90,23 @@ def rounded(module):
     return found
 
 
+def test_only_pytorchs_convolutions_start_in_tf32(emulated_gpu):
+    with jt.flag_scope(cuda_allow_tf32=1):
+        assert rounded(jt) == [True] * 4
+    assert torch.backends.cudnn.allow_tf32
+    assert (rounded(torch), rounded(jt)) == ([False, True, True, True], [False] * 4)
+
+
 def test_each_switch_for_tf32_rounds_only_its_own_ops(emulated_gpu, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     with torch.backends.cudnn.flags(allow_tf32=False):
         assert rounded(torch) == [True, False, False, False]
+
+
+def test_a_precision_that_is_taken_back_leaves_the_default(monkeypatch):
+    monkeypatch.setattr("jitloom.torch.backends._settings._REQUESTED", {})
+    backends, seen = torch.backends, []
+    for precision in ("ieee", "none"):
+        backends.fp32_precision = precision
+        seen.append(backends.cudnn.conv.fp32_precision)
+    assert seen == ["ieee", "tf32"]

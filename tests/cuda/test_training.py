@@ -95,8 +95,28 @@ def test_a_steady_step_is_replayed_as_graphs(make, emulated_gpu):
     training.run()
     during = calls - before
     assert during["cuGraphLaunch"] >= STEPS
+    assert during["cuMemcpyDtoHAsync"] == STEPS  # the losses, and no report of a check
     assert not during["cuLaunchKernel"] + during["cuGraphInstantiate"] + during["cuMemAlloc"]
     assert_close(training.outcome(), on_reference(make, 3 * STEPS))
+
+
+def test_loops_and_host_code_are_replayed_in_pieces(emulated_gpu):
+    """One loop has a step that no graph can hold, and the other is captured whole."""
+    source = "for (int i = 0; i < in0_shape0; i++) @out(i) = 2 * @in0(i);"
+
+    def doubled(x):
+        return jt.code(x.shape, x.dtype, [x], cpu_src=source)
+
+    def program(n):
+        xs = jt.array(np.arange(12.0).reshape(4, 3) / n)
+        _, ys = jt.scan(lambda h, x: ((h + x).sin(), h), doubled(xs[0].cos()), xs)
+        last, _ = jt.scan(lambda h, y: (doubled(h + y).sin(), None), xs[1], ys.cumsum(0))
+        return doubled(last.cumsum(0)).exp().numpy()
+
+    with jt.flag_scope(device="reference"):
+        expected = [program(n) for n in range(1, 9)]
+    assert_close([program(n) for n in range(1, 9)], expected)
+    assert emulated_gpu.calls["cuGraphLaunch"] > 8
 
 
 def test_convolutions_take_direct_deterministic_algorithms(emulated_gpu):

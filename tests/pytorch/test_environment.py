@@ -129,8 +129,9 @@ def test_each_public_module_says_what_it_exports():
 
 def test_the_precision_of_matrix_products_is_their_switch_for_tf32():
     torch.set_float32_matmul_precision("medium")
-    assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (True, False)
+    assert torch.backends.cuda.matmul.allow_tf32
     torch.backends.cuda.matmul.allow_tf32 = False
+    assert torch.backends.cudnn.allow_tf32
     assert torch.get_float32_matmul_precision() == "highest"
 
 

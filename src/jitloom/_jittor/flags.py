@@ -248,7 +248,7 @@ class Flags:
 
     @cuda_allow_tf32.setter
     def cuda_allow_tf32(self, value: int) -> None:
-        SETTINGS.allow_tf32 = SETTINGS.cudnn_allow_tf32 = bool(value)
+        SETTINGS.allow_tf32 = bool(value)
 
     use_tensorcore = cuda_allow_tf32
 

@@ -114,11 +114,11 @@ def _gpu() -> Finding:
         gpu = driver()
         name = gpu.cuDeviceGetName(256, gpu.device).partition(b"\0")[0].decode(errors="replace")
         _, total = gpu.cuMemGetInfo()
-        compiler = ".".join(map(str, nvrtc.version()))
+        compiler, architecture = ".".join(map(str, nvrtc.version())), nvrtc.architecture()
         cublas.Cublas(), cudnn.Cudnn()
     except (DeviceError, CompileError) as error:
         return Finding("lacking", str(error))
-    fact = f"{name} ({gpu.architecture}, {in_units(total)}), with NVRTC {compiler}, cuBLAS, cuDNN"
+    fact = f"{name} ({architecture}, {in_units(total)}), with NVRTC {compiler}, cuBLAS, cuDNN"
     return Finding("ok", fact + f"; the first of {gpu.count}" * (gpu.count > 1))
 
 

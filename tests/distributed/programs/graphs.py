@@ -26,4 +26,6 @@ with placed_on("emulated") as gpu:
     for found, wanted in zip(train(gpu), expected, strict=True):
         assert_allclose(found, wanted, atol=1e-5)
     assert gpu.calls["cuGraphLaunch"] >= 2 * gpu.calls["ncclAllReduce"] >= 8
-    print("kernels launched one by one:", gpu.calls["cuLaunchKernel"])
+    assert not gpu.calls["cuLaunchKernel"]
+if jt.rank == 0:
+    print("replayed")

@@ -23,9 +23,9 @@ class KernelTiming(NamedTuple):
 @dataclass(slots=True)
 class Settings:
     allow_tf32: bool = False
-    """Whether a GPU may round the operands of a float32 matrix product to 10 bits of fraction."""
-    cudnn_allow_tf32: bool = False
-    """The same for a convolution."""
+    """Whether a GPU may round the operands of a float32 contraction to 10 bits of fraction."""
+    cudnn_allow_tf32: bool = True
+    """It takes the place of `allow_tf32` in PyTorch's convolutions."""
     deterministic: bool = False
     """Whether a GPU must give the same bits in each run, however slowly. The CPU always does."""
     cudnn_deterministic: bool = False

@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from jitloom._engine.backends.base import LOCK, Device, Download, Plan
-from jitloom._engine.backends.cuda import cublas
+from jitloom._engine.backends.cuda import cublas, nvrtc
 from jitloom._engine.backends.cuda.driver import driver
 from jitloom._engine.backends.cuda.intervals import ranges_of
 from jitloom._engine.backends.cuda.plan import CudaPlan, Runner
@@ -39,7 +39,8 @@ class CudaDevice(Device):
         self.pool = self.runner.pool
 
     def check_available(self) -> None:
-        self.count, _ = driver().count, self.runner.builder.architecture
+        self.count = driver().count
+        nvrtc.architecture()
 
     def plan(self, graph: Graph) -> Plan:
         return CudaPlan(self.runner, graph, replace(TARGET, deterministic=SETTINGS.deterministic))

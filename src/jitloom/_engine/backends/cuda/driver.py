@@ -133,7 +133,6 @@ class Driver:
             )
         )
         self.capability: int = 10 * major + minor
-        self.architecture = f"sm_{self.capability}"
         self.context = self.cuDevicePrimaryCtxRetain(self.device)
         self.enter()
         self.stream = self.new_stream()

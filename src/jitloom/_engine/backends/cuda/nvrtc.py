@@ -31,6 +31,19 @@ def version() -> tuple[int, ...]:
     return tuple(_call("nvrtcVersion"))
 
 
+def architecture() -> str:
+    """The GPU's. Raises `DeviceError` unless NVRTC can compile for it."""
+    own, (supported,) = driver().capability, _call("nvrtcGetSupportedArchs")
+    if own not in supported:
+        is_old = own < min(supported)
+        raise DeviceError(
+            f"The GPU has compute capability {own / 10}, but NVRTC compiles only for "
+            f"{', '.join(str(each / 10) for each in supported)}.",
+            hint="Use a newer GPU." if is_old else "Update the nvidia-cuda-nvrtc package.",
+        )
+    return f"sm_{own}"
+
+
 def compile_cubin(
     unit: str, architecture: str, options: Sequence[str] = OPTIONS, names: Sequence[str] = ()
 ) -> tuple[bytes, list[str]]:
@@ -69,16 +82,7 @@ class CudaBuilder(Builder[Any]):
 
     @cached_property
     def architecture(self) -> str:
-        """The GPU's. Raises `DeviceError` unless NVRTC can compile for it."""
-        own, (supported,) = driver().capability, _call("nvrtcGetSupportedArchs")
-        if own not in supported:
-            is_old = own < min(supported)
-            raise DeviceError(
-                f"The GPU has compute capability {own / 10}, but NVRTC compiles only for "
-                f"{', '.join(str(each / 10) for each in supported)}.",
-                hint="Use a newer GPU." if is_old else "Update the nvidia-cuda-nvrtc package.",
-            )
-        return driver().architecture
+        return architecture()
 
     @cached_property
     def identity(self) -> str:
