@@ -12,10 +12,11 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +52,11 @@ SPIN_SECONDS = 0.005
 POLL_SECONDS = 0.0002
 MAX_COUNT = 1 << 30
 """The elements of one call. Before version 4 of the standard, MPI counts them in an `int`."""
+PIECE_BYTES = 512 << 10
+"""For each rank of a group, within a host. A call's temporary arrays then stay in the cache."""
+
+Piece: TypeAlias = Callable[[], Any]
+"""Makes one call of MPI, and returns its request."""
 
 
 @dataclass(eq=False)
@@ -62,35 +68,62 @@ class Work:
     hashes: NDArray[np.int64]
     """The hash and its negative. Both are their own maximum over the ranks only if all agree."""
     requests: list[Any]
-    """For the hashes, then for the elements."""
-    begin: Callable[[], list[Any]] | None
+    """For the hashes, then for the pieces that are moving."""
+    pieces: deque[Piece]
+    """Those that have yet to move."""
     is_done: bool = False
 
 
 class Group:
-    """Ranks that run collectives together."""
+    """Ranks that run collectives together.
 
-    def __init__(self, mpi: Any, control: Any) -> None:
+    Within a host the cores do the copying, which is fastest in small pieces, one at a time.
+    Between hosts everything moves at once.
+    """
+
+    def __init__(self, mpi: Any, control: Any, *, spans_hosts: bool) -> None:
         self.control, self.data = control, control.Dup()
         self.objects = _for_objects(self.data)
         self.proposed: deque[Work] = deque()
+        self.agreed: list[Work] = []
         self.timeout: float | None = None
         """How many seconds a rank waits for the others."""
-        self._in_place = mpi.IN_PLACE
+        self._spans_hosts, self._in_place, self._are_done = (
+            spans_hosts,
+            mpi.IN_PLACE,
+            mpi.Request.Testall,
+        )
         self._ops = {"add": mpi.SUM, "mul": mpi.PROD, "maximum": mpi.MAX, "minimum": mpi.MIN}
 
-    def begin(self, collective: Collective, array: NDArray[Any]) -> list[Any]:
-        """The requests that replace the elements of the flat `array` by the result."""
-        kind = collective.kind
-        if kind == "all_gather" and array.size <= MAX_COUNT:
-            return [self.data.Iallgather(self._in_place, _as_words(array))]
+    def advance(self) -> Work | None:
+        """Returns a collective that the ranks differ on."""
+        while self.proposed and self._are_done(self.proposed[0].requests):
+            if self.proposed[0].hashes.sum():
+                return self.proposed[0]
+            self.agreed.append(self.proposed.popleft())
+        for work in self.agreed:
+            while work.pieces and (self._spans_hosts or self._are_done(work.requests)):
+                work.requests = [*filter(None, work.requests), work.pieces.popleft()()]
+            work.is_done = not work.pieces and self._are_done(work.requests)
+            if work.pieces:  # every rank must make its calls in the same order
+                break
+        self.agreed = [each for each in self.agreed if not each.is_done]
+        return None
+
+    def pieces(self, collective: Collective, array: NDArray[Any]) -> list[Piece]:
+        """The calls that replace the elements of the flat `array` by the result."""
+        kind, length = collective.kind, MAX_COUNT
+        if kind == "all_gather" and array.size <= length:
+            return [partial(self.data.Iallgather, self._in_place, _as_words(array))]
+        if collective.reduces and not self._spans_hosts:
+            length = min(length, PIECE_BYTES * self.data.size // array.itemsize)
         parts = [(collective.root, array)]
         if kind in ("all_gather", "reduce_scatter"):  # each rank is the root of its share
             parts = [*enumerate(array.reshape(self.data.size, -1))]
         return [
-            self._begin_piece(collective, root, part[start : start + MAX_COUNT])
+            partial(self._begin_piece, collective, root, part[start : start + length])
             for root, part in parts
-            for start in range(0, part.size, MAX_COUNT)
+            for start in range(0, part.size, length)
         ]
 
     def _begin_piece(self, collective: Collective, root: int, piece: NDArray[Any]) -> Any:
@@ -106,11 +139,10 @@ class Group:
 class Communicator:
     """A wait for anything keeps everything moving, since ranks may wait in different orders."""
 
-    def __init__(self, mpi: Any, *, in_background: bool) -> None:
-        self.mpi = mpi
-        self.groups: dict[Ranks, Group] = {(): Group(mpi, mpi.COMM_WORLD.Dup())}
+    def __init__(self, mpi: Any, *, spans_hosts: bool, in_background: bool) -> None:
+        self.mpi, self._new_group = mpi, partial(Group, mpi, spans_hosts=spans_hosts)
+        self.groups: dict[Ranks, Group] = {(): self._new_group(mpi.COMM_WORLD.Dup())}
         self._mailbox = Mailbox(mpi, _for_objects(mpi.COMM_WORLD.Dup()))
-        self._in_flight: list[Work] = []
         self._lock = threading.Lock()
         self._is_busy = threading.Event()
         self._is_abandoned = False
@@ -121,18 +153,18 @@ class Communicator:
         """Only the members call it."""
         if ranks not in self.groups:
             world = self.groups[()].control
-            group = Group(self.mpi, world.Create_group(world.group.Incl(ranks)))
+            group = self._new_group(world.Create_group(world.group.Incl(ranks)))
             with self._lock:
                 self.groups[ranks] = group
 
     def match(self, fingerprint: Fingerprint, ranks: Ranks = ()) -> None:
         """A barrier, which raises unless every rank has the same fingerprint."""
-        self.wait(self._propose(self.groups[ranks], fingerprint, None))
+        self.wait(self._propose(self.groups[ranks], fingerprint))
 
     def start(self, fingerprint: Fingerprint, collective: Collective, array: NDArray[Any]) -> Work:
         """Begin to replace the elements of the flat `array` by the collective's result."""
         group = self.groups[collective.ranks]
-        return self._propose(group, fingerprint, lambda: group.begin(collective, array))
+        return self._propose(group, fingerprint, group.pieces(collective, array))
 
     def wait(self, work: Work) -> None:
         self._poll(lambda: work.is_done, work.group.timeout, work.fingerprint.action)
@@ -162,7 +194,7 @@ class Communicator:
     def leave(self) -> None:
         """Ending is a collective of each group, so that no rank waits for one that has gone."""
         end = Fingerprint("the end of its program")
-        works = [self._propose(group, end, None) for group in self.groups.values()]
+        works = [self._propose(group, end) for group in self.groups.values()]
 
         def is_done() -> bool:
             with self._lock:
@@ -194,7 +226,7 @@ class Communicator:
                 raise DistributedError(
                     f"The timeout of {timeout:g} seconds has run out at {action}."
                 )
-            if self._in_flight or waited < SPIN_SECONDS:
+            if waited < SPIN_SECONDS or any(each.agreed for each in self.groups.values()):
                 os.sched_yield()
             else:
                 time.sleep(POLL_SECONDS)
@@ -205,15 +237,17 @@ class Communicator:
             raise DistributedError("The ranks are out of step since a collective was given up.")
 
     def _propose(
-        self, group: Group, fingerprint: Fingerprint, begin: Callable[[], list[Any]] | None
+        self, group: Group, fingerprint: Fingerprint, pieces: Sequence[Piece] = ()
     ) -> Work:
         digest = hashlib.blake2b(repr(fingerprint[:2]).encode(), digest_size=7).digest()
         hashes = np.array([1, -1], np.int64) * int.from_bytes(digest)
         with self._lock:
             self._check_not_abandoned()
             request = group.control.Iallreduce(self.mpi.IN_PLACE, hashes, self.mpi.MAX)
-            group.proposed.append(work := Work(group, fingerprint, hashes, [request], begin))
-        if begin is not None:
+            group.proposed.append(
+                work := Work(group, fingerprint, hashes, [request], deque(pieces))
+            )
+        if pieces:
             self._advance()
             self._is_busy.set()
         return work
@@ -224,25 +258,16 @@ class Communicator:
             if self._is_abandoned:
                 return None
             for group in self.groups.values():
-                while group.proposed and group.proposed[0].requests[0].Test():
-                    work = group.proposed[0]
-                    if work.hashes.sum():
-                        return work
-                    group.proposed.popleft()
-                    work.requests = [] if work.begin is None else work.begin()
-                    self._in_flight.append(work)
-            for work in self._in_flight:
-                work.is_done = self.mpi.Request.Testall(work.requests)
-            self._in_flight = [each for each in self._in_flight if not each.is_done]
+                if refused := group.advance():
+                    return refused
             if self._mailbox.is_busy:
                 self._mailbox.advance()
         return None
 
     def _has_work(self) -> bool:
         with self._lock:
-            is_proposing = any(group.proposed for group in self.groups.values())
-            has_work = is_proposing or self._in_flight or self._mailbox.is_busy
-            return bool(has_work) and not self._is_abandoned
+            has_work = any(group.proposed or group.agreed for group in self.groups.values())
+            return (has_work or self._mailbox.is_busy) and not self._is_abandoned
 
     def _progress_thread(self) -> None:
         """Keep the network busy while the kernels run."""

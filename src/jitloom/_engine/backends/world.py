@@ -86,7 +86,7 @@ class World:
         self.sharing_cores = count_sharing_cores(host)
         # Within a host the cores do the copying, and the launcher sees a rank die.
         has_threads = self.hosts > 1 and mpi.Query_thread() == mpi.THREAD_MULTIPLE
-        self.communicator = Communicator(mpi, in_background=has_threads)
+        self.communicator = Communicator(mpi, spans_hosts=self.hosts > 1, in_background=has_threads)
         self._heartbeat = Heartbeat(mpi, self._abort_with) if has_threads else None
         import tempfile  # noqa: PLC0415 - slow to import
 
