@@ -52,18 +52,33 @@ def test_a_weight_is_held_once_for_any_number_of_rows(rng):
     assert HOST_POOL.used_bytes - before < weight.nbytes / 4
 
 
+def test_a_streamed_weight_gives_the_same_bits_packed_or_not(rng):
+    elements = rng.standard_normal((150, 333), np.float32)
+    for rows in 1, 5, 13, 24, 25, 31, 265, 600:
+        x, weight = rng.standard_normal((rows, 333), np.float32), torch.tensor(elements)
+        first, second = ((torch.tensor(x) @ weight.T).numpy() for _ in range(2))
+        assert is_packed(weight)
+        np.testing.assert_array_equal(first, second)
+        np.testing.assert_allclose(first, x @ elements.T, atol=1e-4)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_other_dtypes_come_back_too(dtype, elements):
     check_product(weight := torch.tensor(elements).to(dtype), elements, times=3)
     np.testing.assert_array_equal(weight.float().numpy(), elements)
 
 
-def test_a_convolutions_filters_come_back(rng):
-    filters = small_integers(rng, 70, 90, 3, 2)
-    weight, x = torch.tensor(filters), torch.ones(1, 90, 9, 9).to(memory_format=torch.channels_last)
+@pytest.mark.parametrize(("stride", "call"), [(2, "Gemm"), (1, "Winograd")])
+def test_a_convolutions_filters_come_back(stride, call, rng):
+    filters = small_integers(rng, 130, 90, 3, 3)
+    weight, x = (
+        torch.tensor(filters),
+        torch.ones(1, 90, 14, 14).to(memory_format=torch.channels_last),
+    )
     for _ in range(3):
-        found = torch.nn.functional.conv2d(x, weight, stride=2)[0, :, 1, 1]
-        np.testing.assert_array_equal(found.numpy(), filters.sum((1, 2, 3)))
+        found = torch.nn.functional.conv2d(x, weight, stride=stride)
+        assert call in library_calls(found.as_var())
+        np.testing.assert_allclose(found.numpy()[0, :, 1, 1], filters.sum((1, 2, 3)), atol=1e-3)
     assert is_packed(weight)
     np.testing.assert_array_equal(weight.numpy(), filters)
 

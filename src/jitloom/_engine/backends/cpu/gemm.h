@@ -91,14 +91,12 @@ INLINE gemm_t read_gemm(const index_t *args) {
     return call;
 }
 
-/* Arguments: the micro-kernel, `skinny_gemm` or 0, whether the lhs skips its padding, a block's M and N,
+/* Arguments: the micro-kernel, whether the lhs skips its padding, a block's M and N,
  * whether to pack the lhs, and those of `read_gemm`. A task is one block. */
 INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch) {
     microkernel_t *const microkernel = (microkernel_t *)args[0];
-    void (*const skinny)(const index_t *, index_t, index_t, void *) = (void *)args[1];
-    const index_t skips_padding = args[2], block_m = args[3], block_n = args[4], packs_lhs = args[5];
-    const gemm_t call = read_gemm(args + 6);
-    if (skinny && call.rows.size <= SKINNY_M) return skinny(args + 6, begin, end, scratch);
+    const index_t skips_padding = args[1], block_m = args[2], block_n = args[3], packs_lhs = args[4];
+    const gemm_t call = read_gemm(args + 5);
     const axes_t batch = call.batch, rows = call.rows, lhs_k = call.lhs_k, columns = call.columns;
     const index_t products = call.products;
     const real *packed = call.packed;

@@ -1,4 +1,4 @@
-"""The library calls of gemm.h, their division into tasks, and the pass that merges them."""
+"""The library calls of gemm.h and streaming_gemm.h, their tasks, and the pass that merges them."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from jitloom._engine.backends.cpu.microkernels import MicroKernel
 from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.compiler.codegen.writer import Shifted
 from jitloom._engine.compiler.terms import Buffer
-from jitloom._engine.ir.algebra import ceildiv, floordiv, maximum, minimum, mod
+from jitloom._engine.ir.algebra import ceildiv, mod
 from jitloom._engine.ir.elementwise import ADD
 from jitloom._engine.ir.expr import Index, hint, product
 from jitloom._engine.ir.graph import Graph
@@ -44,16 +44,16 @@ BLOCK_K = 256
 """In steps of the micro-kernel."""
 PACK_N = 64
 PACKED_M = 8
-SKINNY_M = 64
-MIN_SKINNY_RUN = 16
+STREAMED_M = 264
+MIN_STREAMED_RUN = 16
 """In steps, of the elements of K that lie side by side in the lhs."""
 MAX_MERGED = 64
 
 
 def _source(function: str, kernel: MicroKernel) -> KernelSource:
     sizes = {"BLOCK_M": BLOCK_M, "BLOCK_K": BLOCK_K, "PACK_N": PACK_N, "PACKED_M": PACKED_M}
-    files = ("gemm.h", "skinny_gemm.h") if function == "skinny_gemm" else ("gemm.h",)
-    return library_source(files, function, kernel, SKINNY_M=SKINNY_M, **sizes)
+    files = ("gemm.h", "streaming_gemm.h") if function == "streaming_gemm" else ("gemm.h",)
+    return library_source(files, function, kernel, STREAMED_M=STREAMED_M, **sizes)
 
 
 class Matrices(NamedTuple):
@@ -127,11 +127,11 @@ class Gemm(Prepackable):
     """Whether a -0 in the lhs is padding, which is not multiplied; see `Factor`."""
     may_be_weight: bool = True
     streams_rhs: bool = False
-    """Whether the rhs is one large weight, which few rows would wait for."""
+    """Whether the rhs is one large weight, which comes from memory."""
 
     @property
     def repeats(self) -> int:
-        return -(-hint(size_of(self.lhs.free)) // BLOCK_M)
+        return -(-hint(size_of(self.lhs.free)) // (STREAMED_M if self._streams else BLOCK_M))
 
     def prepack_call(self) -> Pack | None:
         return PackRhs(self.kernel, self.rhs, self.starts[1]) if len(self.starts) == 2 else None
@@ -159,34 +159,27 @@ class Gemm(Prepackable):
         ]
         # Reading the rhs takes as long as some rows do.
         work = batch * (m + TILE_M * self.streams_rhs) * n * (self._steps + 8)
+        if self._streams:
+            down = ceildiv(m, STREAMED_M)
+            source = _source("streaming_gemm", self.kernel)
+            return Launch(source, [down, *operands], down * ceildiv(n, tile), work)
         block_m, block_n = self._block(tile)
-        rows: Index = block_m
-        columns: Index = block_n
-        skinny: LaunchArgument = 0
-        if self._may_be_skinny:
-            skinny = _source("skinny_gemm", self.kernel)
-            if isinstance(m, int):
-                return Launch(skinny, operands, ceildiv(n, tile), work)
-            # Few rows make one block down, and one for each panel across.
-            rows = max(block_m, SKINNY_M)
-            columns = minimum(block_n, maximum(tile, floordiv(m - 1, SKINNY_M) * block_n))
         variant = (PACKED_M * group, TILE_M) if self._packs_lhs else (group,)
-        settings = int(self.skips_padding), rows, columns, int(self._packs_lhs)
+        settings = int(self.skips_padding), block_m, block_n, int(self._packs_lhs)
         return Launch(
             _source("gemm", self.kernel),
-            [microkernel(self.kernel, *variant), skinny, *settings, *operands],
-            tasks=batch * ceildiv(m, rows) * ceildiv(n, columns),
+            [microkernel(self.kernel, *variant), *settings, *operands],
+            tasks=batch * ceildiv(m, block_m) * ceildiv(n, block_n),
             work=work,
         )
 
     @property
-    def _may_be_skinny(self) -> bool:
-        m = size_of(self.lhs.free)
+    def _streams(self) -> bool:
         if self._packs_lhs or self.skips_padding or not self.lhs.k:
             return False
-        has_runs = hint(self.lhs.k[-1][0]) >= MIN_SKINNY_RUN * self.kernel.k_group
+        has_runs = hint(self.lhs.k[-1][0]) >= MIN_STREAMED_RUN * self.kernel.k_group
         is_single = self.streams_rhs and len(self.starts) == 2 and not self.lhs.batch
-        return is_single and has_runs and not (isinstance(m, int) and m > SKINNY_M)
+        return is_single and has_runs
 
     @property
     def _steps(self) -> Index:
