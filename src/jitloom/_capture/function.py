@@ -225,6 +225,8 @@ class StaticFunction(Diagnostics, Converted):
             return self.__wrapped__(*args, **keywords)
         if self._specs:
             self._check_arguments(args, keywords)
+        if PLACEMENT.device.pool.budget >= 0:  # a replay needs all its arrays at once
+            return self.__wrapped__(*args, **keywords)
         if TRANSFORMS and is_transforming():
             return self._run_lazily(_IN_TRANSFORM, args, keywords)
         is_hopeless = not self.trace_count and self.fallback_count > RECHECK_EVERY

@@ -94,10 +94,12 @@ class Pool:
         self.idle: defaultdict[int, list[Block]] = defaultdict(list)
         """Heaps: the lowest address first, so that addresses repeat, as CUDA graphs need."""
         self.peak_bytes = 0
-        self._acquire = acquire
-        self._finalisers: dict[int, Callable[[], object]] = {}
+        self.acquire = acquire
+        self.budget = -1
+        """Unless it is negative, a flush takes its graph in slices that fit in so many bytes."""
+        self._finalisers: dict[int, partial[Any]] = {}
         """By address. They hold the blocks, or the cycle collector would free one in use."""
-        self._held_bytes = 0
+        self.held_bytes = 0
         self._sizes_change = False
         """Then larger blocks serve too, or the pool would fill and be emptied over and over."""
 
@@ -107,7 +109,11 @@ class Pool:
 
     @property
     def used_bytes(self) -> int:
-        return self._held_bytes - self.idle_bytes
+        return self.held_bytes - self.idle_bytes
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [finaliser.args[-1] for finaliser in self._finalisers.copy().values()]
 
     def allocate(self, nbytes: int) -> Memory:
         return self.take(capacity_for(nbytes))
@@ -135,16 +141,18 @@ class Pool:
     def _fresh(self, capacity: int) -> Block:
         # Idle blocks that outweigh the most ever in use are of sizes that nobody asks for.
         idle_bytes = self.idle_bytes
-        used_bytes = self._held_bytes - idle_bytes
+        used_bytes = self.held_bytes - idle_bytes
         if idle_bytes > min(max(self.peak_bytes, 1 << 24), self.limit):
             self.release()
             self._sizes_change = True
         try:
-            block = self._acquire(capacity)
+            block = self.acquire(capacity)
         except MemoryError:
             self.release()
             try:
-                block = self._acquire(capacity)
+                block = self.acquire(capacity)
+            except OutOfMemoryError:
+                raise
             except MemoryError:
                 raise OutOfMemoryError(
                     f"The {self.name} device cannot allocate {capacity:,} bytes, "
@@ -157,7 +165,7 @@ class Pool:
             if capacity * SMALL_SHARE <= self.limit
             else partial(self._recycle, block)
         )
-        self._held_bytes += capacity
+        self.held_bytes += capacity
         ALLOCATION_METER.bytes_held += capacity
         self.peak_bytes = max(self.peak_bytes, used_bytes + capacity)
         return block
@@ -185,7 +193,7 @@ class Pool:
             self._free(block)
 
     def _free(self, block: Block) -> None:
-        self._held_bytes -= block.capacity
+        self.held_bytes -= block.capacity
         ALLOCATION_METER.bytes_held -= block.capacity
         self._finalisers.pop(block.address, None)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.ops.checks import check_choice
 from jitloom._engine.tensor.base import TensorBase
+from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.updates import Updates
 
 _MAX_FLOAT32 = 3.4028234663852886e38
@@ -26,8 +27,12 @@ class Rule(NamedTuple):
     def apply(self, updates: Updates, state: list[Any], grads: list[Any], *attributes: Any) -> None:
         """`state` holds each parameter in turn, followed by its tensors for `keys`."""
         numbers = [x if x is None or isinstance(x, TensorBase) else float(x) for x in self.settings]
-        layout = ("count", len(grads)), ("width", 1 + len(self.keys))
-        updates.add(self.op, state, grads + numbers, (*layout, *attributes, *self.attributes))
+        # Under a memory limit, a flush must be able to stop between two parameters.
+        width, count = 1 + len(self.keys), 1 if PLACEMENT.device.pool.budget >= 0 else len(grads)
+        attributes = ("count", count), ("width", width), *attributes, *self.attributes
+        for first in range(0, len(grads), count or 1):
+            own = state[first * width : (first + count) * width]
+            updates.add(self.op, own, grads[first : first + count] + numbers, attributes)
 
 
 def loss_scale(

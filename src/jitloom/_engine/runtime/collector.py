@@ -25,7 +25,11 @@ GROWTH, MAX_POSTPONED = 96 << 20, 200
 """Cycles may hold memory, which shows as growth in bytes, or files, which do not."""
 FROZEN_BY_PYTHON = 1000
 """It freezes some hundreds of its own objects. A program's `gc.freeze` takes far more."""
-_PAGE_COUNTS = Path("/proc/self/statm")
+PAGE_COUNTS = Path("/proc/self/statm")
+
+
+def resident_bytes() -> int:
+    return int(PAGE_COUNTS.read_bytes().split()[1]) * mmap.PAGESIZE
 
 
 @opaque
@@ -76,10 +80,9 @@ class Collector:
     def postpone_full_collection(self) -> bool:
         """Python counts all objects that have aged toward it, though a graph's have died since."""
         is_near = gc.get_count()[2] > 2 and self._usual[0] and gc.isenabled()
-        if not (is_near and _PAGE_COUNTS.exists()):
+        if not (is_near and PAGE_COUNTS.exists()):
             return False
-        resident = int(_PAGE_COUNTS.read_bytes().split()[1]) * mmap.PAGESIZE
-        memory = resident + ALLOCATION_METER.bytes_held
+        memory = resident_bytes() + ALLOCATION_METER.bytes_held
         if (full := gc.get_stats()[-1]) != self._full:
             found_cycles = self._full and self._full["collected"] < full["collected"]
             self._full, self._postponed = full, 0

@@ -30,7 +30,14 @@ from jitloom._engine.runtime.collectives import (
 )
 from jitloom._engine.runtime.executable import BoundPlan
 from jitloom._engine.runtime.pending import PendingGraph, gather
-from jitloom._engine.runtime.regions import MIN_CALLS, FlushSite, Tiering, clear_sites, token
+from jitloom._engine.runtime.regions import (
+    MIN_CALLS,
+    FlushSite,
+    Tiering,
+    clear_sites,
+    first_slice,
+    token,
+)
 from jitloom._engine.runtime.state import take_initial_values
 from jitloom._engine.runtime.steps import Step, plan_steps, still_reached, whole_subgraph
 from jitloom._engine.runtime.subgraphs import SMALL, Subgraph, call_of, clear_subgraphs, side_vector
@@ -83,10 +90,14 @@ def _flush_locked(roots: Sequence[Value], is_asked: bool) -> None:
             _STATE.is_flushing = was_flushing
 
 
-def _flush(roots: Sequence[Value], is_asked: bool) -> None:
+def _flush(roots: Sequence[Value], is_asked: bool, *, is_slice: bool = False) -> None:
     roots = [root for root in roots if root.call is not None]
     if not roots:
         return None
+    if (budget := roots[0].device.pool.budget) >= 0 and not is_slice:
+        while early := first_slice(roots, budget // 2):
+            _flush(early, is_asked, is_slice=True)
+        return _flush(roots, is_asked, is_slice=True)
     _STATE.flushes_begun += 1
     due = due_collectives(reachable(roots)) if PENDING_COLLECTIVES else ()
     for each in due:

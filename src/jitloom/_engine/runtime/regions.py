@@ -21,6 +21,9 @@ from jitloom._engine.runtime.value import (
     TupleItem,
     Value,
     is_held,
+    is_virtual,
+    reachable,
+    worth_storing,
 )
 
 MIN_LOOP = 12
@@ -149,6 +152,23 @@ def _loop_header(tokens: Tokens) -> int | None:
     if not by_trips:
         return None
     return by_trips[max(by_trips, key=lambda trips: trips * len(by_trips[trips]))][0]
+
+
+def first_slice(roots: Sequence[Value], nbytes: int) -> list[Value]:
+    """What to compute first so that a plan touches about `nbytes`; nothing if `roots` need less."""
+    calls = reachable([root for root in roots if root.call is not None])
+    early, touched, total = set[Value](), set[Value](), 0
+    for value in calls:
+        if early and total > nbytes and type(value.call) is not TupleItem:
+            read = [arg for later in calls if later not in early for arg in later.args]
+            stored = [x for each in [*read, *roots] if each in early for x in worth_storing(each)]
+            if stored:
+                return [*dict.fromkeys(stored)]
+        early.add(value)
+        for each in {value, *value.args} - touched:
+            touched.add(each)
+            total += 0 if is_virtual(each) else each.type.size * each.type.dtype.itemsize  # type: ignore[assignment]
+    return []
 
 
 MIN_CALLS = 24

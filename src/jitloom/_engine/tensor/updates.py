@@ -10,7 +10,7 @@ from jitloom._engine.ir.call import call_for
 from jitloom._engine.ir.composite import Attributes, Composite
 from jitloom._engine.purity import intrinsic, opaque
 from jitloom._engine.runtime.call_sites import user_site
-from jitloom._engine.runtime.checks import PENDING_CHECKS, UNDO_LOG
+from jitloom._engine.runtime.checks import FAILED, PENDING_CHECKS, UNDO_LOG
 from jitloom._engine.runtime.pending import record
 from jitloom._engine.runtime.state import declare_state
 from jitloom._engine.runtime.value import Value, next_serial, number
@@ -78,7 +78,11 @@ class Updates:
         try:
             LIVE_TENSORS.flush_all()
         except BaseException:
-            self.roll_back()
+            # A step that ran in several plans cannot go back, so its rest stays pending.
+            outputs = [output for _, _, output, _ in self._undo]
+            is_begun = any(output.call is None for output in outputs)
+            if not is_begun or any(output.status is FAILED for output in outputs):
+                self.roll_back()
             raise
         finally:
             self._undo.clear()
