@@ -27,12 +27,15 @@ def exact(x, weight, grad):
         return sliding_window_view(padded, (3, 3), (2, 3))
 
     weight = weight.astype(float)
+    height, width = x.shape[2:]
+    scattered = np.zeros((*x.shape[:2], height + 2, width + 2))
     with np.errstate(invalid="ignore"):
+        for i, j in np.ndindex(3, 3):
+            tap = np.tensordot(grad.astype(float), weight[..., i, j], [1, 0])
+            scattered[..., i : i + height, j : j + width] += tap.transpose(0, 3, 1, 2)
         return [
             np.tensordot(windows(x), weight, [(1, 4, 5), (1, 2, 3)]).transpose(0, 3, 1, 2),
-            np.tensordot(windows(grad), weight[..., ::-1, ::-1], [(1, 4, 5), (0, 2, 3)]).transpose(
-                0, 3, 1, 2
-            ),
+            scattered[..., 1:-1, 1:-1],
             np.tensordot(grad.astype(float), windows(x), [(0, 2, 3), (0, 2, 3)]),
         ]
 
