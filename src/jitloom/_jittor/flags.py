@@ -9,6 +9,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ContextDecorator, contextmanager
+from numbers import Real
 from typing import Any
 
 from jitloom._engine.backends import device_named, gpu_count
@@ -30,7 +31,6 @@ from jitloom._jittor.profiler import profiler
 
 WITHOUT_EFFECT: dict[str, Any] = {
     **dict.fromkeys(("cc_type", "nvcc_path"), ""),
-    **dict.fromkeys(("cpu_mem_limit", "device_mem_limit"), -1),
     **dict.fromkeys(("enable_tuner", "log_sync", "sync_run", "use_sfrl_allocator"), 1),
     **dict.fromkeys(("rewrite_op", "use_temp_allocator"), 1),
     **dict.fromkeys(("check_graph", "gopt_disable", "node_order", "reuse_array"), 0),
@@ -108,11 +108,24 @@ def _switch(owner: object, name: str) -> Any:
     return property(lambda _: int(getattr(owner, name)), lambda _, x: setattr(owner, name, bool(x)))
 
 
+def _memory_limit(name: str) -> Any:
+    def set_limit(flags: Flags, nbytes: float) -> None:
+        if not isinstance(nbytes, Real):
+            raise TypeError(f"{name} is a number of bytes, or -1, but got {nbytes!r}.")
+        if (limit := max(int(nbytes), -1)) != getattr(flags, name):
+            from jitloom._engine.runtime import swap  # noqa: PLC0415 - rarely needed
+
+            (swap.limit_host_memory if name == "cpu_mem_limit" else swap.limit_device_memory)(limit)
+            flags._limits[name] = limit
+
+    return property(lambda flags: flags._limits.get(name, -1), set_limit)
+
+
 class Flags:
     """Settings. Setting one that does not exist raises `AttributeError`."""
 
     __slots__ = (
-        *("_device_id", "_has_warned", "_host", "_is_eager", "_is_unfused"),
+        *("_device_id", "_has_warned", "_host", "_is_eager", "_is_unfused", "_limits"),
         *("cc_flags", "cc_path", "compile_options", "nvcc_flags", *WITHOUT_EFFECT),
     )
 
@@ -124,6 +137,7 @@ class Flags:
         self._is_eager = self._is_unfused = False
         self._device_id = -1
         self._has_warned = False
+        self._limits: dict[str, int] = {}
         self._host = "cpu"
         """The device that leaving the GPU goes back to."""
         for name, default in WITHOUT_EFFECT.items():
@@ -251,6 +265,11 @@ class Flags:
         SETTINGS.allow_tf32 = bool(value)
 
     use_tensorcore = cuda_allow_tf32
+
+    cpu_mem_limit = _memory_limit("cpu_mem_limit")
+    """The resident bytes past which arrays are swapped to the disk, or -1."""
+    device_mem_limit = _memory_limit("device_mem_limit")
+    """The bytes on the GPU past which arrays move to the host, or -1."""
 
     allow_winograd = _switch(SETTINGS, "allow_winograd")
     """Whether a convolution may use Winograd's algorithm, which rounds differently."""
