@@ -330,13 +330,13 @@ class SegmentRunner:
     def _bind(
         self, sizes: tuple[int, ...], _settings: object, donated: tuple[int, ...], *orders: Order
     ) -> Binding:
-        start, segment, size_of = perf_counter(), self.segment, self.segment.size_of(sizes)
+        start, segment = perf_counter(), self.segment
         with self.tracing_at(sizes):
             orders += ((),) * len(segment.numbers)
             bound = self._executable.plan(sizes, orders, donated, partial(self._upcoming, sizes))
         bound.load()
         collectives = [
-            expected_collective(call_at(op.call, size_of), op.site, self.device)
+            expected_collective(call_at(op.call, segment.size_of(sizes)), op.site, self.device)
             for op in segment.collectives
         ]
         known = [*sizes, *self._fixed_extents]

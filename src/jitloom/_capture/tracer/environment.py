@@ -23,7 +23,7 @@ import numpy as np
 
 from jitloom._capture.directives import dynamic_axes
 from jitloom._capture.front_end import FrontEnd
-from jitloom._capture.program.guards import Guards, Source
+from jitloom._capture.program.guards import Guards, Source, listed
 from jitloom._capture.program.instructions import Array, Edge
 from jitloom._capture.program.numbers import (
     BindingTime,
@@ -540,12 +540,10 @@ def _guard_type(env: Environment, array: Array, source: Source) -> None:
         guards.require(test, f"{what} is no longer {wanted}", (array.name,))
         return
     dynamic: dict[int, Any] = {n: x for n, x in enumerate(wanted.shape) if numbers_in(x)}
-    tests = [
-        f"len({found}.shape) == {len(wanted.shape)}",
-        f"{found}.dtype is {guards.constant(wanted.dtype)}",
-    ]
-    tests += [f"{found}.shape[{n}] == {x}" for n, x in enumerate(wanted.shape) if n not in dynamic]
-    guards.require(" and ".join(tests), f"{what} is no longer like {wanted}")
+    extents = [f"shape[{n}]" if n in dynamic else str(x) for n, x in enumerate(wanted.shape)]
+    test = f"{found}.dtype is {guards.constant(wanted.dtype)}"
+    test += f" and (shape := {found}.shape) == ({listed(extents)})"
+    guards.require(test, f"{what} is no longer like {wanted}")  # too few axes raise
     for axis, size in dynamic.items():
         extent = guards.fetch(source, ("extent", axis), f"{found}.shape[{axis}]", what)
         extent.axis = axis
@@ -575,7 +573,10 @@ def _copy_metadata(env: Environment, real: TensorBase, source: Source, proxy: Te
     if (found := metadata.get(real)) is not None:
         metadata.set(proxy, env.wrap(found, env.guards.fetch(source, "traits", code, what)))
         return
-    tests = [f"{source.name}.{x} is {constant(getattr(real, x))}" for x in metadata.attributes]
+    tests = [
+        f"{source.name}.{x} is {constant(operator.attrgetter(x)(real))}"
+        for x in metadata.attributes
+    ]
     name, inspected = source.name, None
     if env.is_steady(real):
         parts = dict_attribute(real), "_storage", "_storage.stored"

@@ -35,7 +35,16 @@ def resident_bytes() -> int:
 @opaque
 @intrinsic
 class Collector:
-    __slots__ = ("_count", "_full", "_limit", "_postponed", "_usual", "is_deferred", "is_planning")
+    __slots__ = (
+        "_count",
+        "_full",
+        "_limit",
+        "_postponed",
+        "_refused_at",
+        "_usual",
+        "is_deferred",
+        "is_planning",
+    )
 
     def __init__(self) -> None:
         self.is_deferred = self.is_planning = False
@@ -45,6 +54,8 @@ class Collector:
         """The statistics of full collections, as last seen."""
         self._limit = 0
         """The memory that calls for the next one."""
+        self._refused_at = 0
+        """The count of middle collections at which it last let one come. Looking again is slow."""
 
     def defer(self) -> None:
         """While a graph is recorded. A nested caller that finds it `is_deferred` does nothing."""
@@ -79,9 +90,11 @@ class Collector:
 
     def postpone_full_collection(self) -> bool:
         """Python counts all objects that have aged toward it, though a graph's have died since."""
-        is_near = gc.get_count()[2] > 2 and self._usual[0] and gc.isenabled()
+        aged = gc.get_count()[2]
+        is_near = aged > 2 and aged != self._refused_at and self._usual[0] and gc.isenabled()
         if not (is_near and PAGE_COUNTS.exists()):
             return False
+        self._refused_at = aged
         memory = resident_bytes() + ALLOCATION_METER.bytes_held
         if (full := gc.get_stats()[-1]) != self._full:
             found_cycles = self._full and self._full["collected"] < full["collected"]
@@ -95,7 +108,7 @@ class Collector:
         gc.collect(1)
         gc.freeze()  # the only way to reset the counts; with no young object left, it does no more
         gc.unfreeze()
-        self._postponed, self._count = self._postponed + 1, 0
+        self._postponed, self._count, self._refused_at = self._postponed + 1, 0, 0
         return True
 
 

@@ -216,7 +216,7 @@ def _prepared(
     outputs = [(-1, capacity_for(math.prod(x.shape) * x.dtype.itemsize)) for x in results]
     frame = f"{1 + operands + len(results)}q"
     buffer = CommandBuffer(
-        np.array(words, np.int64), [(2, source)], frame, 0, outputs, [], [], cancellable=1
+        np.array(words, np.int64), [(2, source)], frame, 0, outputs, None, [], cancellable=1
     )
     return runner.prepare(buffer, runner.link(buffer.kernels), partial(_report, name, source))
 

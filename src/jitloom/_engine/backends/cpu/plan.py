@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +14,7 @@ from jitloom._engine.backends.compiled import LITERAL, CompiledPlan, report_timi
 from jitloom._engine.backends.cpu.append import Append
 from jitloom._engine.backends.cpu.host import thread_count
 from jitloom._engine.backends.cpu.launch import Launch, Pack, Unpack
-from jitloom._engine.backends.cpu.prepack import Prepack
+from jitloom._engine.backends.cpu.prepack import Prepack, Prepacks
 from jitloom._engine.backends.cpu.runner import CommandBuffer, Linked, Runner
 from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.backends.memory import capacity_for
@@ -65,11 +65,16 @@ class CommandTemplate:
         appends = [
             (n, self.outputs[n][0], number(old), number(new)) for n, old, new in self.appends
         ]
-        prepacks = [
-            (each, [*map(number, each[-1])]) if _is_symbolic(each[-1]) else _prepack(*each)
-            for each in self.prepacks
-        ]
+        overwritten = [*{n for n, _ in outputs if n >= 0}.difference(each[1] for each in appends)]
+        numbers = [[*map(number, each[-1])] for each in self.prepacks]
+        used = sorted({n for each in numbers for n in each})
         evaluate = compile_sizes([*distinct])
+
+        @lru_cache(maxsize=16)
+        def prepacks_at(*given: int) -> Prepacks:
+            values = dict(zip(used, given, strict=True))
+            pairs = zip(self.prepacks, numbers, strict=True)
+            return Prepacks([_prepack(*each[:-1], [values[n] for n in own]) for each, own in pairs])
 
         def at(sizes: Sequence[int]) -> CommandBuffer:
             values, words = evaluate(sizes), fixed.copy()
@@ -82,20 +87,14 @@ class CommandTemplate:
                 self.frame,
                 values[arena],
                 [(position, capacities[n]) for position, n in outputs],
-                [
-                    x if type(x) is Prepack else _prepack(*x[0][:-1], [values[n] for n in x[1]])
-                    for x in prepacks
-                ],
+                prepacks_at(*[values[n] for n in used]) if used else None,
                 self.checks,
                 self.cancellable,
                 [(n, position, values[old], values[new]) for n, position, old, new in appends],
+                overwritten,
             )
 
         return at
-
-
-def _is_symbolic(sizes: list[Index]) -> bool:
-    return any(isinstance(size, Expr) for size in sizes)
 
 
 def _prepack(*template: Any) -> Prepack:

@@ -7,11 +7,13 @@ when anyone asks for them. Where both are needed, it is a copy, within a budget 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.cpu.launch import Prepackable, WeightUse
@@ -26,6 +28,7 @@ MAX_REPACKS = 3
 MIN_CACHED_SIZE = 1 << 13
 """In elements. Fewer are packed sooner than they are looked up."""
 MIN_REPLACED_BYTES = 1 << 17
+MAX_REMEMBERED_PLANS = 256
 MAX_FORMS = 16
 """Of one array."""
 COPIES_SHARE, MIN_COPIES_BYTES = 8, 1 << 23
@@ -116,12 +119,78 @@ class Prepack(NamedTuple):
             if replaces:
                 source.packed = packed, self.unpack, source.block.capacity
                 source.__class__ = PackedMemory
+                _found.clear()
                 source.pool.discard(source)
                 _holders.discard(source)
             else:
                 _holders.add(source)
             return packed
         return None
+
+
+class _Found(NamedTuple):
+    """What the commands of a plan need for certain weights, of which most are only packed."""
+
+    identities: list[int]
+    slots: list[int]
+    unread: list[int]
+    held: list[Memory]
+    others: list[tuple[int, Prepack]]
+    """Those that must be looked up at each run, with their first slots."""
+    watched: list[object]
+
+
+_found: dict[Prepacks, _Found] = {}
+"""Emptied whenever a weight is packed in place or unpacked. An entry dies with its weights."""
+
+
+class Prepacks:
+    """The `Prepack`s of one plan."""
+
+    def __init__(self, commands: Sequence[Prepack]) -> None:
+        self._commands = commands
+        self._pick = itemgetter(*[each.input for each in commands], commands[0].input)
+
+    def look_up(
+        self, inputs: list[Any], arena: int, pack: Callable[[Prepack, Memory, Memory], None]
+    ) -> tuple[list[Any], list[int], list[Any]]:
+        """The inputs, with 0 for those that are not read; the commands' slots; and their memory."""
+        identities = [*map(id, self._pick(inputs))]
+        if (found := _found.get(self)) is None or found.identities != identities:
+            if len(_found) >= MAX_REMEMBERED_PLANS:
+                _found.clear()
+            found = _found[self] = self._find(inputs, identities)
+        given, slots, held = inputs.copy(), found.slots.copy(), list[Any]([found.held])
+        for position in found.unread:
+            given[position] = 0
+        for slot, each in found.others:
+            source = inputs[each.input]
+            packed = source.prepacked and source.prepacked.get(each.key)
+            if type(packed) is not Memory:
+                packed = each.use(source, partial(pack, each, source))
+            if packed is not None:
+                slots[slot] = packed.address
+                held.append(packed)
+                if each.unpack:
+                    given[each.input] = 0
+            elif each.arena_offset >= 0:
+                slots[slot : slot + 2] = arena + each.arena_offset, each.tasks
+        return given, slots, held
+
+    def _find(self, inputs: list[Any], identities: list[int]) -> _Found:
+        found = _Found(identities, [0, 0] * len(self._commands), [], [], [], [])
+        for number, each in enumerate(self._commands):
+            source = inputs[each.input]
+            packed = type(source) is PackedMemory and each.unpack and source.prepacked.get(each.key)
+            if type(packed) is Memory:
+                found.slots[2 * number] = packed.address
+                found.unread.append(each.input)
+                found.held.append(packed)
+                # A callback written in Python could swallow Ctrl-C. This one gives `pop` a default.
+                found.watched.append(ref(source, partial(_found.pop, self)))
+            else:
+                found.others.append((2 * number, each))
+        return found
 
 
 class PackedMemory(Memory):
@@ -140,6 +209,7 @@ class PackedMemory(Memory):
         packed, unpack, capacity = self.packed
         plain, unpacks = self.pool.allocate(capacity), getattr(self, "unpacks", 0) + 1
         unpack(packed.block.owner, plain.block.owner)
+        _found.clear()
         # With no call from here on, at which Ctrl-C could arrive.
         self.__del__, plain.__del__ = plain.__del__, object
         self.block, self.address = plain.block, plain.address

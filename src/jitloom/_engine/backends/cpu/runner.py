@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from jitloom._engine.backends.base import CheckFailure, Commit, Run
 from jitloom._engine.backends.compiled import header
 from jitloom._engine.backends.cpu.append import appended, unshared
-from jitloom._engine.backends.cpu.prepack import Prepack
+from jitloom._engine.backends.cpu.prepack import Prepack, Prepacks
 from jitloom._engine.backends.cpu.toolchain import CBuilder
 from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.backends.memory import Arena, Memory, Pool
@@ -67,13 +67,15 @@ class CommandBuffer(NamedTuple):
     arena_bytes: int
     outputs: list[tuple[int, int]]
     """For each, the input that it overwrites or extends, or else -1; and its capacity."""
-    prepacks: list[Prepack]
+    prepacks: Prepacks | None
     checks: list[tuple[int, str]]
     """The origin of each, and what it checks."""
     cancellable: int
     """How many commands come before the first that overwrites an input. All checks do."""
     appends: Sequence[tuple[int, int, int, int]] = ()
     """The number of each output that extends an input, that input's, and the bytes of the two."""
+    overwritten: Sequence[int] = ()
+    """The inputs that outputs lie in, but for those that they only extend."""
 
 
 class Runner:
@@ -126,8 +128,7 @@ class _BoundBuffer:
         self.pack_frame = _struct(buffer.frame).pack
         self.arena_bytes, self.outputs = buffer.arena_bytes, buffer.outputs
         self.prepacks, self.appends = buffer.prepacks, buffer.appends
-        self.overwritten = {position for position, _ in buffer.outputs if position >= 0}
-        self.overwritten.difference_update([each[1] for each in buffer.appends])
+        self.overwritten = buffer.overwritten
         self.commands = int(buffer.words[1])
 
     def run(self, inputs: list[Any], commit: Commit) -> None:
@@ -146,7 +147,7 @@ class _BoundBuffer:
                     inputs[position] = unshared(inputs[position])
         frame, given = [arena.address], inputs
         if self.prepacks:
-            given, slots, held = self._prepacked(inputs, arena.address)
+            given, slots, held = self.prepacks.look_up(inputs, arena.address, self._pack)
         for each in given:
             frame.append(each.address if isinstance(each, Memory) else each)
         results = []
@@ -184,27 +185,6 @@ class _BoundBuffer:
             raise self._failure(progress)
         if times is not None:
             self.report(list(times))
-
-    def _prepacked(
-        self, inputs: list[Any], arena: int
-    ) -> tuple[list[Any], list[int], list[Memory]]:
-        """The inputs, with 0 for those that are not read; the prepacks' slots; and their memory."""
-        given, slots, held = inputs.copy(), list[int](), []
-        for each in self.prepacks:
-            source = inputs[each.input]
-            packed = source.prepacked and source.prepacked.get(each.key)
-            if type(packed) is not Memory:
-                packed = each.use(source, partial(self._pack, each, source))
-            if packed is not None:
-                slots += packed.address, 0
-                held.append(packed)
-                if each.unpack:
-                    given[each.input] = 0
-            elif each.arena_offset < 0:
-                slots += 0, 0
-            else:
-                slots += arena + each.arena_offset, each.tasks
-        return given, slots, held
 
     def _pack(self, prepack: Prepack, source: Memory, packed: Memory) -> None:
         """Ahead of the run, so that only one weight at a time is held twice."""
