@@ -16,11 +16,12 @@ pytestmark = pytest.mark.usefixtures("on_reference")
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear = nn.Linear(2, 2)
+        self.linear, self.window = nn.Linear(2, 2), ((1, 1), 2)
         self.gain, self.shifts, self.options = 1.5, [0.5, 0.25], {"negates": False}
 
     def forward(self, x):
         x = self.linear(x).tanh() * self.gain + self.shifts[-1]
+        x = x * self.window[0][1]
         return -x if self.options.get("negates") or self.training else x
 
 
@@ -69,6 +70,7 @@ CHANGES = {
     "attribute": lambda net: setattr(net[2], "gain", 3.0),
     "namespace": lambda net: vars(net[2]).update(gain=3.0),
     "new namespace": lambda net: object.__setattr__(net[2], "__dict__", vars(Block().eval())),
+    "tuple": lambda net: setattr(net[2], "window", ((1, 2), 2)),
     "item": lambda net: net[2].shifts.__setitem__(1, 4.0),
     "length": lambda net: net[2].shifts.append(4.0),
     "option": lambda net: rename_option(net[2]),

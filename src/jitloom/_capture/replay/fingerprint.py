@@ -49,6 +49,7 @@ class Fingerprint:
             self.is_valid &= id(each) in reached
             if _is_plain_data(each):
                 pinned.append(each)
+                reached.update(map(id, each) if isinstance(each, tuple) else ())
                 continue
             kind = type(each)
             pinned.append(kind)
