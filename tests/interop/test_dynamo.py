@@ -321,6 +321,7 @@ def linear_of(weight):
     """A function that has met `weight` often enough to have prepacked it, and its check."""
     ours, x = compiled(F.linear), torch.randn(32, WIDTH)
 
+    @torch.no_grad()
     def verify(calls=5):
         for _ in range(calls):
             assert_close(ours(x, weight), F.linear(x, weight), rtol=1e-4, atol=1e-3)
@@ -344,8 +345,8 @@ def watching(request, monkeypatch):
 
 def test_every_kind_of_write_to_a_weight_is_seen(watching, tmp_path):
     (path := tmp_path / "row").write_bytes(np.ones(WIDTH, "float32").tobytes())
-    weight = torch.randn(WIDTH, WIDTH)
-    array, verify = weight.numpy(), linear_of(weight)
+    weight = nn.Parameter(torch.randn(WIDTH, WIDTH))
+    array, verify = weight.detach().numpy(), linear_of(weight)
     with path.open("rb", buffering=0) as file:
         for write in (
             lambda: weight.data[100].mul_(2),

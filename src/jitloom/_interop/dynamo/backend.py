@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
@@ -66,8 +67,12 @@ class CompiledGraph:
         everything: list[Node] = list(module.graph.nodes)
         self._module, self._output = module, everything[-1]
         self._inputs = [node for node in everything if node.op == "placeholder"]
-        body = [node for node in everything[:-1] if node.op != "placeholder"]
-        body.sort(key=lambda node: not nodes.reads_input(node))  # or each would end a segment
+        self._constants = {
+            x: attrgetter(str(x.target))(module) for x in everything if x.op == "get_attr"
+        }
+        """Subgraphs, and weights where Inductor's freezing is on."""
+        body = [node for node in everything if node.op.startswith("call_")]
+        body.sort(key=lambda node: not nodes.unwraps_float(node))  # or each would end a segment
         positions = {node: n for n, node in enumerate([*body, self._output])}
         self._steps: list[Step] = []
         for reason, run in groupby(body, nodes.obstacle):
@@ -78,6 +83,7 @@ class CompiledGraph:
 
     def __call__(self, *args: Any) -> Any:
         values, waiting = dict(zip(self._inputs, args, strict=True)), self._steps[::-1]
+        values.update(self._constants)
         if explanation := _OBSERVER.explanation:
             explanation.graphs += 1
         while waiting:

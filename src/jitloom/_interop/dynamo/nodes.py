@@ -92,7 +92,7 @@ def is_written(node: Node) -> bool:
 
 
 def handles_tensors(node: Node) -> bool:
-    is_plumbing = reads_input(node) or _takes_item(node)
+    is_plumbing = unwraps_float(node) or _takes_item(node)
     return not is_plumbing and any(map(has_tensors, (node, *node.all_input_nodes)))
 
 
@@ -101,12 +101,10 @@ def plain_result(result: Any) -> Any:
     return torch.Size(result) if isinstance(result, Size) else result
 
 
-def reads_input(node: Node) -> bool:
-    """A frozen weight, or a float that may vary, which Dynamo passes as a tensor of its own."""
-    if node.op == "call_method" and node.target == "item":
-        argument = node.all_input_nodes[0].meta.get("grapharg")
-        return argument is not None and argument.pass_arg_as_tensor and not argument.is_tensor
-    return node.op == "get_attr"
+def unwraps_float(node: Node) -> bool:
+    """Dynamo passes a Python float that may vary as a tensor of its own."""
+    argument = node.all_input_nodes[0].meta.get("grapharg") if node.target == "item" else None
+    return argument is not None and argument.pass_arg_as_tensor and not argument.is_tensor
 
 
 @cache

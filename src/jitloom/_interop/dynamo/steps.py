@@ -43,8 +43,7 @@ def evaluate(node: Node, values: Values) -> Any:
         return target(*args, **keywords)
     if node.op == "call_method":
         return getattr(args[0], target)(*args[1:], **keywords)
-    member = attrgetter(target)(node.graph.owning_module)
-    return member if node.op == "get_attr" else member(*args, **keywords)
+    return attrgetter(target)(node.graph.owning_module)(*args, **keywords)
 
 
 def _last_read(inputs: Sequence[Node], last: Node, positions: Mapping[Node, int]) -> list[Node]:
@@ -170,7 +169,7 @@ class Segment:
         values, inputs, before = dict(zip(self._numbers, numbers, strict=True)), [], []
         for node, tensor in zip(self._tensors, tensors, strict=True):
             memory, values[node] = recorder.placeholder(type := TensorType.of(tensor))
-            values[node].requires_grad = tensor.requires_grad
+            values[node].requires_grad = tensor.requires_grad and modes.grad_enabled
             before.append(values[node]._storage.value)
             inputs.append((type, memory, values[node]._grad_fn))
         recorder.run(self._ops, values)
