@@ -177,7 +177,10 @@ def attach(
 
 
 _MODES = None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"
-_BACKENDS = {"inductor": None, "cudagraphs": None, "eager": "unfused", "aot_eager": "unfused"}
+_BACKENDS = {
+    **dict.fromkeys(("inductor", "cudagraphs", "jitloom")),
+    **dict.fromkeys(("eager", "aot_eager"), "unfused"),
+}
 
 
 def _stack(tensors: Any, dim: int = 0) -> Any:
