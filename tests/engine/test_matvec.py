@@ -59,3 +59,8 @@ def test_one_plan_serves_every_length():
         np.testing.assert_allclose(result, (query @ keys.mT) ** 2 @ values, rtol=1e-3, atol=1e-2)
         plans.append(COUNTERS.plans)
     assert plans[1] == plans[-1]
+
+
+def test_a_linear_layer_of_few_rows_is_no_batch_of_matvecs():
+    y = jt.nn.linear(jt.rand(1, 16, 384).sync(), jt.rand(384, 384).sync())
+    assert "BatchedMatvec" not in str([kernel.library_call for kernel in jt.explain(y).kernels])

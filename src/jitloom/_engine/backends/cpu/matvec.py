@@ -80,11 +80,12 @@ def _sums_products(node: Node) -> IndexMap | None:
 
 
 def _views(node: Node, map: IndexMap) -> Iterator[Factor]:
-    """Deepest first."""
+    """Deepest first. Storing a broadcast would give each row of a linear layer its own weight."""
     views = [Factor(node, coordinates(map.axes))]
     while inner := view_map(views[-1].node):
         views.append(Factor(views[-1].node.args[0], inner.at(views[-1].index)[0]))
-    return reversed(views)
+    size = hint(views[-1].node.type.size)
+    return (view for view in reversed(views) if hint(view.node.type.size) <= size)
 
 
 def _claimed(other: Node, matrix: Factor, map: IndexMap, layouts: Layouts) -> Node | None:
