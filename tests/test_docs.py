@@ -14,6 +14,7 @@ RUNNABLE = [
     "docs/architecture.md",
     "docs/checkpoints.md",
     "docs/custom-ops.md",
+    "docs/deployment.md",
     "docs/jittor.md",
     "docs/maths.md",
     "docs/distributed.md",

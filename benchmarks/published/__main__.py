@@ -29,8 +29,7 @@ def parse():
     add = parser.add_argument
     add("only", nargs="*", help="run the rows whose name has one of these, in any case")
     add("--precision", nargs="+", choices=TOLERANCES, default=["float32"])
-    usual = [name for name in CONTENDERS if name != "backend"]
-    add("--contenders", nargs="+", choices=CONTENDERS, default=usual, help="not backend by default")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     add("--rounds", type=int, default=5, help="bursts for each contender")
     add("--results", type=Path, help="a JSON file for the figures")
     add("--caches", type=Path, default=FOLDER / "caches", help="where compiled code is kept")

@@ -296,7 +296,8 @@ def test_explain_names_the_op_and_the_line(reference):
 def test_frozen_weights_end_no_segment(reference):
     model, x = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 2)), torch.randn(2, 3)
     with torch._inductor.config.patch(freezing=True), torch.no_grad():
-        assert not explain(ours := compiled(model), x).fallbacks
+        ours = compiled(model)
+        assert not explain(ours, x).fallbacks
         model[1].weight.data += 1
         assert_close(ours(x), model(x))
 

@@ -67,7 +67,7 @@ class Mask(NamedTuple):
 class Recorder:
     """Stands where a capture's recorder does, so that no op can read elements or compute."""
 
-    call_back = staticmethod(operator.call)
+    call_back: Any = operator.call
 
     def __init__(self) -> None:
         is_on_host = PLACEMENT.device.pool is HOST_POOL

@@ -37,7 +37,7 @@ _TYPE = attrgetter("shape", "dtype", "requires_grad")
 
 def evaluate(node: Node, values: Values) -> Any:
     """In PyTorch."""
-    args, keywords = map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
+    args, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
     target: Any = node.target
     if node.op == "call_function":
         return target(*args, **keywords)

@@ -14,7 +14,7 @@ _TEAM = struct.Struct("Pq")
 
 def parallel_entry(library: str) -> int:
     """The address of `GOMP_parallel` in a library's dependencies, or 0. LLVM has it too."""
-    entry = getattr(ctypes.CDLL(library), "GOMP_parallel", None)
+    entry = getattr(ctypes.CDLL(library), "GOMP_parallel", 0)
     return ctypes.cast(entry, ctypes.c_void_p).value or 0
 
 
