@@ -194,14 +194,28 @@ static int is_masked_out(tile_map_t ceiling, real bound, const vec *maxima, real
     return 1;
 }
 
+/* Rows that are read next. Far apart as they lie, the hardware would not prefetch them. */
+typedef struct { const real *row; index_t pitch, last; } upcoming_t;
+
+INLINE upcoming_t upcoming(const matrix_t *matrix, index_t batch, index_t first) {
+    return (upcoming_t){row_of(matrix, batch, first), STRIDE(matrix->rows), (matrix->columns.size - 1) * STRIDE(matrix->columns)};
+}
+
+INLINE void prefetch_row(upcoming_t rows, index_t row, index_t line) {
+    __builtin_prefetch(rows.row + row * rows.pitch + index_minimum(line * 16, rows.last), 0, 2);
+}
+
 /* One step of the online softmax: logits become exponentials, and `scale` is what earlier sums shrink by. */
-static void exponentiate(real *tile, place_t at, vec *maxima, vec *totals, vec *scale) {
+static void exponentiate(real *tile, place_t at, vec *maxima, vec *totals, vec *scale, const upcoming_t next[3]) {
     EACH_VECTOR(v, at) scale[v] = maxima[v];
     raise_maxima(tile, at, maxima);
     EACH_VECTOR(v, at) {
         const vec shift = select_f32(maxima[v] == -INFINITE, (vec){0}, maxima[v]);
         vec total = {0}, *x = (vec *)tile + v;
-        for (index_t key = 0; key < at.keys; key++, x += TILE_VECTORS) total += *x = exp_f32(*x - shift);
+        for (index_t key = 0; key < at.keys; key++, x += TILE_VECTORS) {
+            UNROLLED for (int n = 0; n < 3; n++) prefetch_row(next[n], key, v);
+            total += *x = exp_f32(*x - shift);
+        }
         scale[v] = exp_f32(scale[v] - shift);
         totals[v] = FMA(totals[v], scale[v], total);
     }
@@ -229,15 +243,14 @@ INLINE void attention(const index_t *args, index_t begin, index_t end, void *scr
     const index_t rows = queries.rows.size, length = keys.rows.size, width = values.columns.size;
     const index_t steps = ceil_div(length, BLOCK_KEYS);
     real *const tile = scratch, *const panel = tile + TILE + TILE_N, *const sums = panel + panel_size(&queries);
-    real key_magnitude = NOT_A_NUMBER;
+    real key_magnitude;
+    index_t measured_batch = -1;
 
     for (index_t task = begin; task < end; task++) {
         place_t at = block_at(task, rows);
-        real bound = NOT_A_NUMBER;
-        if (ceiling.function && steps > 1) { /* a weight of zero still spreads an infinite value */
-            if (task == begin || !at.block) key_magnitude = magnitude_of_keys(&keys, at.batch) + 0 * magnitude_of_keys(&values, at.batch);
-            bound = dot_bound(&queries, key_magnitude, at);
-        }
+        const place_t following = block_at(task + 1, rows);
+        real bound = 0; /* the true one is found only once a tile is masked out for this one */
+        int has_bound = 0;
         vec maxima[TILE_VECTORS], totals[TILE_VECTORS], scale[TILE_VECTORS];
         EACH_VECTOR(v, at) maxima[v] = splat_f32(-INFINITE), totals[v] = (vec){0};
         pack_transposed(&queries, panel, at);
@@ -246,10 +259,20 @@ INLINE void attention(const index_t *args, index_t begin, index_t end, void *scr
         const index_t diagonal = index_maximum(at.block * TILE_N + length - rows, 0) / BLOCK_KEYS;
         for (index_t step = 0; step < steps; step++) {
             at = with_keys(at, step ? step - (step <= diagonal) : diagonal, length);
-            if (step && is_masked_out(ceiling, bound, maxima, tile, at)) continue;
+            if (step && !has_bound && is_masked_out(ceiling, bound, maxima, tile, at)) {
+                if (measured_batch != at.batch) /* a weight of zero still spreads an infinite value */
+                    key_magnitude = magnitude_of_keys(&keys, at.batch) + 0 * magnitude_of_keys(&values, at.batch);
+                measured_batch = at.batch, has_bound = 1, bound = dot_bound(&queries, key_magnitude, at);
+            }
+            if (has_bound && is_masked_out(ceiling, bound, maxima, tile, at)) continue;
             dot_keys(&keys, panel, tile, at);
             apply(logits, tile, at);
-            exponentiate(tile, at, maxima, totals, scale);
+            const int is_last = step + 1 == steps;
+            const upcoming_t next[] = {
+                upcoming(&values, at.batch, at.first),
+                upcoming(&keys, is_last ? following.batch : at.batch, is_last ? 0 : (step + (step >= diagonal)) * BLOCK_KEYS),
+                upcoming(&queries, following.batch, following.block * TILE_N)};
+            exponentiate(tile, at, maxima, totals, scale, next);
             apply(gain, tile, at);
             sum_over_keys(&values, tile, step ? scale : 0, sums, at);
         }

@@ -39,6 +39,11 @@ INLINE f32 scaled_exp(f32 x, int shift) {
     const f32 r = fma_f32(n, splat_f32(-LN2_LOW), fma_f32(n, splat_f32(-LN2_HIGH), x));
     f32 p = horner(horner(splat_f32(0.00138145598f), r, 0.0083687357f), r, 0.0416683899f);
     p = horner(horner(horner(horner(p, r, 0.166665205f), r, 0.499999934f), r, 1.0f), r, 1.0f);
+#if LANES == 16 && defined(__AVX512F__)
+    f32 scaled;
+    __asm__("vscalefps %2, %1, %0" : "=v"(scaled) : "v"(select_f32(underflows, (f32){0}, p)), "v"(shift ? n + (float)shift : n));
+    return scaled;
+#endif
     /* Scaling in two steps reaches both the subnormals and infinity. */
     const i32 exponent = (i32)shifted - (0x4b400000 - shift), half = exponent >> 1;
     const u32 first = (u32)(half + 127) << 23, second = (u32)((exponent - half + 127) & ~underflows) << 23;
