@@ -30,9 +30,13 @@ if _typing.TYPE_CHECKING:
     from jitloom import (
         attention as attention,
         checkpoint as checkpoint,
+        compile_extern as compile_extern,
+        compiler as compiler,
         contrib as contrib,
         core as core,
+        cudnn as cudnn,
         dataset as dataset,
+        depthwise_conv as depthwise_conv,
         distributed as distributed,
         distributions as distributions,
         einops as einops,
