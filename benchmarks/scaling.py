@@ -19,7 +19,7 @@ from jitloom.cli._torchrun import find_mpiexec
 
 WORKLOAD = "ResNet-18 training"
 TARGET = 0.92
-WARM_UP_STEPS = 7
+WARM_UP_STEPS = 4
 
 
 def steps_a_second(step, count):

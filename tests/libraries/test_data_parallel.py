@@ -7,7 +7,7 @@ import torch
 PROGRAM = Path(__file__).with_name("two_processes.py")
 
 
-def test_lightning_and_accelerate_on_two_processes(pytorch):
+def test_lightning_accelerate_and_transformers_on_two_processes(pytorch):
     launcher = ["torch.distributed.run"] if pytorch.is_recording else ["jitloom", "run"]
     command = [sys.executable, "-m", *launcher, "--standalone", "--nproc-per-node", "2", PROGRAM]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL) as job:

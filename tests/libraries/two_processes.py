@@ -10,6 +10,7 @@ import accelerate
 import lightning
 import numpy as np
 import torchmetrics
+import transformers
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -19,11 +20,27 @@ SAMPLES = torch.tensor(rng.standard_normal((32, 4), "float32"))
 DATA = TensorDataset(SAMPLES, SAMPLES[:, :3].argmax(1))
 
 
-def network():
-    made = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
-    for each in made.parameters():
+def initialized(model):
+    for each in model.parameters():
         each.data.copy_(torch.tensor(rng.standard_normal(tuple(each.shape), "float32")))
-    return made
+    return model
+
+
+def network():
+    return initialized(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)))
+
+
+def with_transformers():
+    """A step takes all the samples, so their order does not matter."""
+    sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 16, "n_positions": 4}
+    config = transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    model = initialized(transformers.GPT2LMHeadModel(config))
+    rows = [{"input_ids": x, "labels": x} for x in rng.integers(16, size=(8, 4)).tolist()]
+    settings = {"per_device_train_batch_size": 4, "optim": "sgd", "learning_rate": 0.5}
+    arguments = transformers.TrainingArguments("out", use_cpu=True, max_steps=2, **settings)
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+    trainer.train()
+    return [arguments.world_size, trainer.evaluate()["eval_loss"], model.state_dict()]
 
 
 def with_accelerate():
@@ -113,5 +130,6 @@ def with_fabric():
 
 
 results = {"accelerate": with_accelerate(), "lightning": with_lightning(), "fabric": with_fabric()}
+results["transformers"] = with_transformers()
 if torch.distributed.get_rank() == 0:
     torch.save(results, "results.pt")

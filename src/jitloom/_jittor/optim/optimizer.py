@@ -26,6 +26,7 @@ from jitloom._engine.tensor.tape import STOPPED, Tracked
 from jitloom._engine.tensor.updates import Updates
 from jitloom._jittor.arguments import check_type
 from jitloom._jittor.creation import zeros
+from jitloom._jittor.execution import sync
 from jitloom._jittor.functions import detach
 from jitloom._jittor.mpi import broadcast_from_owners, broadcast_parameters
 from jitloom._jittor.optim.loss_scaling import needs_scaling, scaled_gradients
@@ -91,7 +92,7 @@ class Optimizer:
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         self.param_groups.append(_new_group(group, self.param_groups, self._state_keys))
-        broadcast_parameters(self.param_groups[-1]["params"])
+        _take_from_first_rank(self.param_groups[-1]["params"])
         if self.__place is not None:
             self.shard_state()
 
@@ -303,7 +304,7 @@ class Optimizer:
             self.__share_updates()
         # The first time is for a program that draws its weights after making the optimiser.
         if WORLD.is_active and (self.n_step - 1) % max(self.param_sync_iter, 1) < passes:
-            broadcast_parameters([each for group in self.param_groups for each in group["params"]])
+            _take_from_first_rank([each for group in self.param_groups for each in group["params"]])
 
     def __share_updates(self) -> None:
         params = [each for group in self.param_groups for each in group["params"]]
@@ -345,6 +346,13 @@ class Optimizer:
 def opt_grad(v: Var, opt: Optimizer) -> Var:
     """The gradient that `opt.backward` has accumulated for `v`."""
     return opt.find_grad(v)
+
+
+def _take_from_first_rank(params: list[Var]) -> None:
+    """At once, or the next step would have a graph, and so a plan, of its own."""
+    if WORLD.is_active:
+        broadcast_parameters(params)
+        sync(params)
 
 
 def _accumulated(parameter: Var, before: Var | None, found: Tracked | None) -> Var:

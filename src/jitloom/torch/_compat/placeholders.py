@@ -62,7 +62,13 @@ PLACEHOLDERS = {
         "CheckpointImpl.NO_REENTRANT CheckpointWrapper apply_activation_checkpointing "
         "checkpoint_wrapper"
     ),
+    "distributed.algorithms.ddp_comm_hooks.default_hooks": (
+        "bf16_compress_hook bf16_compress_wrapper fp16_compress_hook fp16_compress_wrapper"
+    ),
     "distributed.algorithms.ddp_comm_hooks.post_localSGD_hook": "PostLocalSGDState",
+    "distributed.algorithms.ddp_comm_hooks.powerSGD_hook": (
+        "PowerSGDState batched_powerSGD_hook powerSGD_hook"
+    ),
     "distributed.algorithms.join": "Join Joinable JoinHook",
     "distributed.checkpoint": "FileSystemReader FileSystemWriter load save",
     "distributed.device_mesh": "DeviceMesh init_device_mesh",
@@ -78,13 +84,13 @@ PLACEHOLDERS = {
     ),
     "distributed.optim": "DistributedOptimizer PostLocalSGDOptimizer",
     "distributed.rpc": "",
-    "distributed.tensor": "DTensor Partial Placement Replicate Shard distribute_tensor",
+    "distributed.tensor": "DTensor distribute_tensor",
     "distributed.tensor._utils": "compute_local_shape_and_global_offset",
     "distributed.tensor.experimental": "implicit_replication",
     "distributed.tensor.parallel": (
         "ColwiseParallel RowwiseParallel SequenceParallel parallelize_module"
     ),
-    "distributed.tensor.placement_types": "Partial Placement Replicate Shard _StridedShard",
+    "distributed.tensor.placement_types": "_StridedShard",
     "export": "Dim ExportedProgram export load save",
     "futures": "Future collect_all wait_all",
     "fx": (
