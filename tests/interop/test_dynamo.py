@@ -115,6 +115,26 @@ def writes_to_what_is_saved(x, w):
     return z, y
 
 
+def changes_metadata(x, w):
+    y = x * w
+    z = y + 1
+    y.t_().unsqueeze_(0)
+    return y * 2, z, y
+
+
+def writes_through_data(x, w):
+    w.data.mul_(2)
+    x.detach()[0].zero_()
+    return x + w, w[0]
+
+
+def writes_to_parts(x, w):
+    first, second = x.chunk(2, 1)
+    torch.ops.aten.relu_(first)
+    second.sub_(first)
+    return second, x * w
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -156,6 +176,12 @@ PROGRAMS = {
         lambda x, w: checkpoint(torch.sin, w * 2, use_reentrant=False) * x,
         ["tag_activation_checkpoint"],
     ),
+    "metadata": (changes_metadata, ["mul", "t_", "unsqueeze_"]),
+    "data_write": (
+        writes_through_data,
+        ["_get_data_attr", "mul_", "detach", "getitem", "zero_", "add", "getitem"],
+    ),
+    "part_write": (writes_to_parts, ["relu_", "sub_", "mul"]),
     "view_write": (writes_through_a_view, ()),
     "result_write": (writes_to_a_result, ()),
     "tracked_write": (takes_a_gradient_by_a_write, ()),
@@ -219,7 +245,8 @@ def test_dynamic_shapes_share_a_plan(reference):
         plans, x = COUNTERS.plans, torch.randn(rows, 4)
         assert_close(ours(x, rows / 3), function(x, rows / 3))
     assert COUNTERS.plans == plans
-    assert not explain(ours, x, 0.5).fallbacks
+    # From here on, recording so small a graph pays only for sizes that come again.
+    assert [bool(explain(ours, x, 0.5).fallbacks) for _ in range(4)] == [True, True, False, False]
 
 
 def test_autocast_outside_and_inside(reference):
@@ -300,6 +327,17 @@ def test_frozen_weights_end_no_segment(reference):
         assert not explain(ours, x).fallbacks
         model[1].weight.data += 1
         assert_close(ours(x), model(x))
+
+
+def test_inference_mode_and_other_devices(reference):
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), torch.randn(2, 3)
+    twin = copy.deepcopy(model)
+    with torch.inference_mode():
+        y = compiled(twin)(x)
+        assert_close(y, model(x))
+    assert y.is_inference()
+    assert_close(twin.state_dict(), model.state_dict())
+    assert compiled(torch.sin)(torch.ones(2, device="meta")).is_meta
 
 
 def test_options_are_refused():
@@ -388,6 +426,21 @@ def test_weights_that_overlap_and_weights_that_are_freed():
     del whole, first, second
     torch.compiler.reset()
     assert key not in tensors._BORROWED
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_sees_its_own_writes():
+    verify = linear_of(weight := torch.randn(WIDTH, WIDTH))
+    if not (child := os.fork()):
+        try:
+            torch.set_num_threads(1)  # as a DataLoader's worker does, since OpenMP cannot fork
+            weight.data[100] += 1
+            verify()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    verify()
 
 
 def test_threads_share_a_function():

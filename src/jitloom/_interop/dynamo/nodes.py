@@ -26,7 +26,14 @@ _FORMATS = "contiguous_format", "preserve_format", "channels_last", "channels_la
 _CONSTANTS = DTYPES | {getattr(torch, name): getattr(dtypes, name) for name in _FORMATS}
 _NAMESPACES = "", ".nn.functional", ".linalg", ".special", ".fft"
 _NUMBERS = bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat
-_SYMBOLIC = torch.sym_int, torch.sym_float, torch.sym_max, torch.sym_min, torch.sym_not
+_OF_NUMBERS = {
+    *[
+        getattr(torch, f"sym_{name}")
+        for name in ("int", "float", "max", "min", "not", "sum", "ite")
+    ],
+    *(torch._check, torch.ops.aten._assert_scalar.default, torch._C._log_api_usage_once),
+}
+"""They take no tensor, and need to run only once for the same numbers."""
 _SIZE_QUERIES = frozenset(("size", "dim", "numel", "nelement"))
 _ATTRIBUTES = frozenset(("T", "mT", "values", "indices"))
 _IN_PYTORCH_ONLY = re.compile(
@@ -128,7 +135,9 @@ def _counterpart(node: Node) -> Callable[..., Any] | None:
         return None
     if target is getattr:
         return getattr if node.args[1] in _ATTRIBUTES else None
-    if target in _SYMBOLIC or any(getattr(x, name_of(node), 0) is target for x in (operator, math)):
+    if target in _OF_NUMBERS or any(
+        getattr(x, name_of(node), 0) is target for x in (operator, math)
+    ):
         return target  # type: ignore[no-any-return]
     return _functions().get(target) if has_tensors(node) else None
 
@@ -166,6 +175,10 @@ class Op:
             for x in tensors_in(example(node))
         ]
         """The dtype, the rank and the static extents of each."""
+        self.result_bytes = sum(
+            math.prod(_hints(x.shape)) * x.dtype.itemsize for x in tensors_in(example(node))
+        )
+        """At the sizes that Dynamo saw."""
 
     def record(self, values: dict[Node, Any]) -> Any:
         node = self.node

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -84,7 +84,7 @@ class Recorder:
             LOCK,
             young_collections_only(),
             set_grad_enabled(modes.grad_enabled),
-            autocast("cpu", dtype, modes.autocast_enabled),
+            autocast("cpu", dtype) if modes.autocast_enabled else nullcontext(),
         ):
             LIVE_TENSORS.auto_flush()  # which drops the references to earlier recordings
             with reporting_to(self):

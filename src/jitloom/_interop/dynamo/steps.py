@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import attrgetter
+from statistics import median
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -26,7 +27,11 @@ from jitloom._interop.dynamo.recording import Modes, Recorder, Unrecordable
 from jitloom._interop.dynamo.tensors import TensorType, with_strides
 from jitloom._interop.dynamo.variant import Output, Tensors, Variant
 
-MAX_SIGNATURES = 256
+MAX_SIGNATURES = 512
+LIGHT_BYTES = 1 << 16
+"""PyTorch runs an op with a smaller result sooner than jitloom records it."""
+FREE_SIGNATURES, REPEATS = 4, 3
+"""A segment of such ops records its first signatures at once, and others when they repeat."""
 
 Values: TypeAlias = dict[Node, Any]
 Step: TypeAlias = "InPyTorch | Segment"
@@ -97,6 +102,12 @@ class Segment:
         self._overwritten = [n for n, x in enumerate(self._tensors) if nodes.is_written(x)]
         self._by_signature: BoundedCache[Any, _Compiled | list[Step]] = BoundedCache(MAX_SIGNATURES)
         self._splits: dict[tuple[Node, str], list[Step]] = {}
+        self._fallbacks: dict[str, list[Step]] = {}
+        self._is_light = (
+            median([op.result_bytes for op in ops if op.result_bytes and not op.is_alias] or [0])
+            < LIGHT_BYTES
+        )
+        self._sightings: BoundedCache[int, int] = BoundedCache(8 * MAX_SIGNATURES)
         self.latest: Variant | None = None
 
     def run(self, values: Values) -> list[Step] | None:
@@ -108,6 +119,8 @@ class Segment:
         types = *map(_TYPE, tensors), *map(torch.Tensor.stride, tensors)
         signature = modes, PLACEMENT.device, SETTINGS.plan_key, repr(numbers), types
         if (found := self._by_signature.get(signature)) is None:
+            if not self._repays_recording(hash(signature)):
+                return self._in_pytorch("it is small, and these sizes have not repeated yet")
             found = self._by_signature.put(signature, self._compile(tensors, numbers, modes))
         if isinstance(found, list):
             return found
@@ -127,6 +140,13 @@ class Segment:
         for node in self._dead:
             del values[node]
         return None
+
+    def _repays_recording(self, signature: int) -> bool:
+        """Not for each new length of a decoder's cache, nor to evict what is just as likely."""
+        if not self._is_light or len(self._by_signature) < FREE_SIGNATURES:
+            return True
+        count = self._sightings.put(signature, self._sightings.get(signature, 0) + 1)
+        return count >= REPEATS and len(self._by_signature) < MAX_SIGNATURES
 
     def _compute(self, found: _Compiled, tensors: Tensors, numbers: list[Any]) -> Tensors:
         self.latest = found.variant
@@ -188,7 +208,9 @@ class Segment:
         )
 
     def _in_pytorch(self, reason: str) -> list[Step]:
-        return [InPyTorch(node, reason, self._positions) for node in self.nodes]
+        if reason not in self._fallbacks:
+            self._fallbacks[reason] = [InPyTorch(x, reason, self._positions) for x in self.nodes]
+        return self._fallbacks[reason]
 
 
 def _same_operand(node: Node) -> Node | None:
