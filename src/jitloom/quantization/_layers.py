@@ -98,6 +98,7 @@ def convert(layer: Any, method: str, weights: Mapping[str, QuantizedTensor], mod
         delattr(layer, name)
         layer.register_buffer(f"{name}_dtype", like, persistent=False)
     layer._quantized = {name: (x.shape, x.is_transposed) for name, x in weights.items()}
-    layer.__class__ = _quantized_class(type(layer), method, tuple(weights), mode)
+    base: type = type(layer)
+    layer.__class__ = _quantized_class(base, method, tuple(weights), mode)
     for name, weight in weights.items():
         setattr(layer, name, weight)

@@ -131,7 +131,7 @@ def _is_transposed_linear(module: Any, front: _FrontEnd) -> bool | None:
     own = _parameters(module)
     if list(module.children()) or not own.keys() <= {"weight", "bias"}:
         return None
-    draw = partial(np.random.default_rng(0).integers, -3, 4, dtype=np.int8)
+    draw: Any = partial(np.random.default_rng(0).integers, -3, 4, dtype=np.int8)
     arrays = {name: draw(tuple(x.shape)).astype(np.float32) for name, x in own.items()}
     stand_ins = {id(x): front.tensor._from_numpy(arrays[k], FLOAT32) for k, x in own.items()}
     for is_transposed, matrix in (True, arrays["weight"]), (False, arrays["weight"].T):

@@ -179,7 +179,7 @@ def claim_quantized(found: QuantizedProduct, layouts: Layouts) -> Node | None:
 
     lhs = found.quantized_lhs if is_integer else None
     scaled = _groups(k, rhs.by_group)
-    groups = _groups(k, [*rhs.by_group, lhs and lhs.scale])
+    groups = _groups(k, [*rhs.by_group, lhs.scale if lhs else None])
     within, repeats = as_size(volume(k[len(groups) :])), volume(groups[len(scaled) :])
     if not (is_integer and not groups and not rhs.fields) and within % 4 != 0:
         return None

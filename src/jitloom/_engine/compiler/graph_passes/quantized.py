@@ -143,7 +143,7 @@ def _with_packing(
     if values:
         decoded = _decode_fields(rhs, point, field)
     output = tuple([substitute(i, values) for i in map.index])
-    return decoded and _classify(Factor(lhs, tuple(point)), decoded, finer, field, output)
+    return _classify(Factor(lhs, tuple(point)), decoded, finer, field, output) if decoded else None
 
 
 def _classify(
