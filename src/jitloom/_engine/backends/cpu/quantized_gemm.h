@@ -13,6 +13,7 @@
 
 #define COLUMNS (PANEL_VECTORS * LANES)
 #define PREFETCHED_COLUMNS (2 * LANES)
+#define FLOAT_STEPS 256
 #define ALL_LANES _Pragma("GCC unroll 16")
 #define HAS_SHIFT (HAS_ZERO || HAS_MINIMUM)
 #define GROUP_VECTORS (1 + HAS_SHIFT)       /* a scale, and then a zero or a minimum */
@@ -33,8 +34,7 @@ typedef struct {
     const i32_t *lhs_sums; /* of each group; without a zero or a minimum, times -CODE_OFFSET */
     matrices_t rhs, scales, shifts;
     index_t groups_per_scale;
-    int shift[FIELDS];
-    u32 mask[FIELDS], bias[FIELDS];
+    u32 shift[FIELDS], mask[FIELDS], bias[FIELDS];
 } product_t;
 
 INLINE matrices_t read_matrices(const index_t **args) {
@@ -57,9 +57,9 @@ INLINE void read_product(const index_t *args, product_t *p) {
     p->rhs = read_matrices(&args), p->scales = read_matrices(&args), p->shifts = read_matrices(&args);
     p->groups_per_scale = *args++;
     for (int f = 0; IS_PACKED && f < FIELDS; f++, args += 3) {
-        const u64_t shift = *(const i64_t *)args[0];
-        p->shift[f] = shift < 8 ? shift : 8;
-        p->mask[f] = repeated_byte(*(const i64_t *)args[1] & 255 >> p->shift[f]);
+        const u64_t given = *(const i64_t *)args[0], shift = given < 8 ? given : 8;
+        p->shift[f] = splat_u32(shift);
+        p->mask[f] = repeated_byte(*(const i64_t *)args[1] & 255 >> shift);
         p->bias[f] = repeated_byte(CODE_OFFSET - *(const i64_t *)args[2]);
     }
     p->output.args = args;
@@ -67,17 +67,32 @@ INLINE void read_product(const index_t *args, product_t *p) {
 
 /* Decoding. Lanes past the last column repeat it, and words past the end of K are never used. */
 
+#define ZIP_WORDS(lane, half) ((lane) & ~3) + (lane) % 4 / 2 + 2 * (half) + (lane) % 2 * LANES
+#define ZIP_PAIRS(lane, half) ((lane) & ~3) + (lane) % 2 + 2 * (half) + (lane) % 4 / 2 * LANES
+#define UNZIP_QUADS(lane, half) (lane) / 4 * 8 + 4 * (half) + (lane) % 4
+#define SHUFFLED(a, b, HOW, is_second) ((is_second) ? SHUFFLE(i32, a, b, OVER_LANES(HOW, 1)) : SHUFFLE(i32, a, b, OVER_LANES(HOW, 0)))
+
 /* square[w] gets word w of `count` columns. Those that follow are prefetched, in the order of memory. */
 INLINE void transpose_words(const u8_t *from, index_t pitch, index_t count, index_t word, u32 *square) {
     const u8_t *ahead = from + PREFETCHED_COLUMNS * pitch + 4 * word * LANES;
     u32 lines[LANES];
     from += 4 * word;
     ALL_LANES EACH_LANE(LANES) {
-        __builtin_prefetch(ahead + l * sizeof(u32), 0, 2);
+        __builtin_prefetch(ahead + l * sizeof(u32));
         lines[l] = load_u32((const u32_t *)from), from += l + 1 < count ? pitch : 0;
         __asm__("" : "+r"(from)); /* or the compiler keeps a pointer to every column */
     }
-    TRANSPOSE(u32, i32, square, (const u32_t *)lines, LANES, LANES)
+    /* Unlike TRANSPOSE's, these shuffles need no index and overwrite no operand. */
+    ALL_LANES EACH_LANE(LANES) square[l] = SHUFFLED(lines[l & ~1], lines[l | 1], ZIP_WORDS, l & 1);
+    ALL_LANES EACH_LANE(LANES) lines[l] = SHUFFLED(square[(l & ~3) + l % 4 / 2], square[(l & ~3) + l % 4 / 2 + 2], ZIP_PAIRS, l & 1);
+    UNROLLED for (int quads = LANES / 4; quads > 1; quads /= 2) {
+        ALL_LANES EACH_LANE(LANES) {
+            const int first = l % (LANES / 2) / 4 * 8 + l % 4;
+            square[l] = SHUFFLED(lines[first], lines[first + 4], UNZIP_QUADS, l >= LANES / 2);
+        }
+        ALL_LANES EACH_LANE(LANES) lines[l] = square[l];
+    }
+    ALL_LANES EACH_LANE(LANES) square[l] = lines[l];
 }
 
 INLINE void load_square(const product_t *p, index_t b, index_t n, index_t word, u32 *square) {
@@ -257,41 +272,49 @@ INLINE void pack_vector(const product_t *p, index_t b, index_t n, const f32 *gro
     }
 }
 
-/* The first `count` of `rows` are real, and the others repeat the last of those. */
-INLINE void multiply_tile(const int rows, const product_t *p, index_t row, index_t count, const u32 *panel, const f32 *groups, f32 *block, index_t pitch) {
-    /* Floats are summed in groups too, so that their rounding errors do not pile up. */
-    const index_t steps = p->row_bytes / 4, group_steps = !IS_INTEGER ? FLOAT_STEPS : GROUP_WORDS ? GROUP_WORDS * FIELDS : steps;
+#define EACH_OF_TILE UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
+
+/* `row` has each row's place in the lhs. */
+INLINE void integer_tile(const int rows, const product_t *p, const index_t *row, const u32 *panel, const f32 *groups, f32 *block, index_t pitch) {
+    const index_t group_steps = FIELDS * (GROUP_WORDS ? GROUP_WORDS : index_maximum(p->words, 1));
     const char *lhs[STRIP_ROWS];
-    index_t group_at[STRIP_ROWS];
     f32 totals[STRIP_ROWS][PANEL_VECTORS];
-    UNROLLED for (int r = 0; r < rows; r++) {
-        const index_t own = row + index_minimum(r, count - 1);
-        lhs[r] = p->lhs + own * p->row_bytes, group_at[r] = own * p->groups;
-        UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) totals[r][v] = (f32){0};
-    }
-    for (index_t g = 0, step = 0; IS_INTEGER && !GROUP_WORDS ? g < 1 : step < steps; g++) {
+    EACH_OF_TILE lhs[r] = p->lhs + row[r] * p->row_bytes, totals[r][v] = (f32){0};
+    for (index_t g = 0, step = 0; g < (GROUP_WORDS ? p->groups : 1); g++) {
         i32 sums[STRIP_ROWS][PANEL_VECTORS];
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) sums[r][v] = IS_INTEGER ? first_sum(p, group_at[r] + g) : (i32){0};
-        const index_t length = IS_INTEGER ? group_steps : index_minimum(group_steps, steps - step);
-        STEP_UNROLLING for (index_t left = index_maximum(length, 1); left > 0; left--, step++, panel += PANEL_VECTORS)
-            UNROLLED for (int r = 0; r < rows; r++) {
-                const u32 word = lhs_word(lhs[r] + 4 * step);
-                UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-                    sums[r][v] = IS_INTEGER ? DOT(word, panel[v], sums[r][v]) : (i32)FMA_f32((f32)word, (f32)panel[v], (f32)sums[r][v]);
-            }
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-                totals[r][v] = !IS_INTEGER ? totals[r][v] + (f32)sums[r][v]
-                    : add_group(p, group_at[r] + g, sums[r][v], groups + (v * p->groups + g) * GROUP_VECTORS, totals[r][v]);
+        EACH_OF_TILE sums[r][v] = first_sum(p, row[r] * p->groups + g);
+        STEP_UNROLLING for (index_t left = group_steps; left > 0; left--, step++, panel += PANEL_VECTORS)
+            EACH_OF_TILE sums[r][v] = DOT(lhs_word(lhs[r] + 4 * step), panel[v], sums[r][v]);
+        EACH_OF_TILE totals[r][v] = add_group(p, row[r] * p->groups + g, sums[r][v], groups + (v * p->groups + g) * GROUP_VECTORS, totals[r][v]);
     }
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) block[r * pitch + v] = totals[r][v];
+    EACH_OF_TILE block[r * pitch + v] = totals[r][v];
 }
 
-static __attribute__((noinline)) void multiply_panel(const product_t *p, index_t row, index_t count, const u32 *panel, const f32 *groups, f32 *block, index_t pitch) {
-    if (count > STRIP_ROWS / 2) multiply_tile(STRIP_ROWS, p, row, count, panel, groups, block, pitch);
-    else multiply_tile(STRIP_ROWS / 2, p, row, count, panel, groups, block, pitch);
+/* It sums in blocks, so that rounding errors do not pile up. */
+INLINE void float_tile(const int rows, const product_t *p, const index_t *row, const f32 *panel, f32 *block, index_t pitch) {
+    const index_t steps = p->row_bytes / sizeof(f32_t);
+    const f32_t *lhs[STRIP_ROWS];
+    EACH_OF_TILE lhs[r] = (const f32_t *)p->lhs + row[r] * steps, block[r * pitch + v] = (f32){0};
+    for (index_t step = 0; step < steps;) {
+        const index_t end = index_minimum(step + FLOAT_STEPS, steps);
+        f32 sums[STRIP_ROWS][PANEL_VECTORS];
+        EACH_OF_TILE sums[r][v] = (f32){0};
+        do {
+            EACH_OF_TILE sums[r][v] = FMA_f32(splat_f32(lhs[r][step]), panel[v], sums[r][v]);
+            panel += PANEL_VECTORS;
+        } while (++step < end);
+        __asm__("" : "+r"(block) :: "memory"); /* or the compiler keeps the block in registers too */
+        EACH_OF_TILE block[r * pitch + v] += sums[r][v];
+    }
+}
+
+/* Beyond `count`, a tile repeats the last row. */
+static __attribute__((noinline)) void multiply_panel(const product_t *p, index_t first, index_t count, const u32 *panel, const f32 *groups, f32 *block, index_t pitch) {
+    index_t row[STRIP_ROWS];
+    UNROLLED for (int r = 0; r < STRIP_ROWS; r++) row[r] = first + index_minimum(r, count - 1);
+#define MULTIPLY_TILE(rows) (IS_INTEGER ? integer_tile(rows, p, row, panel, groups, block, pitch) : float_tile(rows, p, row, (const f32 *)panel, block, pitch))
+    if (count > STRIP_ROWS / 2) MULTIPLY_TILE(STRIP_ROWS);
+    else MULTIPLY_TILE(STRIP_ROWS / 2);
 }
 
 /* A task is one block. Those that follow each other have the same rows. */

@@ -28,7 +28,7 @@ from jitloom._engine.compiler.graph_passes.contraction import Factor, extent_hin
 from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.compiler.graph_passes.quantized import QuantizedFactor, QuantizedProduct
 from jitloom._engine.compiler.terms import Buffer
-from jitloom._engine.ir.algebra import ceildiv, coordinates, indices
+from jitloom._engine.ir.algebra import ceildiv, coordinates, floordiv, indices, maximum, minimum
 from jitloom._engine.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32, INT64, DType
 from jitloom._engine.ir.elementwise import constant
 from jitloom._engine.ir.expr import Axis, Index, axes_of, extents_of, hint, product, volume
@@ -38,11 +38,12 @@ from jitloom._engine.ir.reindex import reduce_last, reindex, reshape
 from jitloom._engine.ir.sizes import as_size
 
 MIN_N, MIN_K = 8, 16
-MAX_K = 3 << 14
-"""With a longer one, a panel of floats or eight of bytes might overflow the scratch memory."""
-MAX_SCALED_GROUP = 1 << 15
-"""The sum of a longer group might overflow."""
-BLOCK_M = 384
+MAX_K = 1 << 15
+"""With a longer one, a panel might not fit in a thread's scratch memory, and a sum might overflow."""
+MIN_BLOCK_M, MAX_BLOCK_M = 192, 1024
+MAX_ROW_BLOCK = 1 << 16
+MIN_RUN_BYTES = 1 << 20
+MAX_PANELS = 8
 PANELS_BYTES = 1 << 18
 """Of a block, which stay in the second-level cache."""
 MIN_BFLOAT16_ROWS = 128
@@ -100,7 +101,6 @@ def _source(
         DOT=select_byte_microkernel().multiply_add,
         STRIP_ROWS=rows,
         PANEL_VECTORS=vectors,
-        FLOAT_STEPS=256,
         STEP_UNROLLING="UNROLLED" if is_short else "ROLLED",
     )
     shared = vector_prelude(lanes) + microkernel_prelude(FLOAT32)
@@ -128,37 +128,44 @@ class QuantizedGemm(CpuLibraryCall):
         return 2 * product(self.space) * self.bytes * self.variant.fields
 
     def launch(self, reads: Sequence[Buffer], result: Buffer, epilogue: Launch | None) -> Launch:
-        (batch, m, n), (block_m, block_n) = self.space, self._block()
+        batch, m, n = self.space
+        block_m, block_n = self._row_block() if m == 1 else self._block()
         arguments: list[LaunchArgument] = [*output_arguments(result, epilogue), m, n]
         arguments += block_m, block_n, self.bytes, *reads[:3]
         for buffer, (start, *strides) in zip(reads[3:6], self.rhs, strict=True):
             arguments += Shifted(buffer, start), *strides
         arguments += self.groups_per_scale, *reads[6:], *(epilogue.arguments if epilogue else ())
         function = "quantized_gemv" if m == 1 else "quantized_gemm"
-        steps = ceildiv(self.bytes * self.variant.fields, 4 if self.variant.is_integer else 1)
         return Launch(
             _source(function, self.variant, reads[4].dtype, reads[5].dtype, self.rounded_to),
             arguments,
             tasks=batch * ceildiv(m, block_m) * ceildiv(n, block_n),
-            work=batch * n * (m * steps + 2 * self.bytes),
+            work=batch * n * (m * self._steps + 2 * self.bytes),
         )
 
-    def _block(self) -> tuple[int, int]:
+    def _row_block(self) -> tuple[int, Index]:
+        """A thread reads memory fastest in one long run, and only a large rhs repays balancing."""
+        (batch, _, n), lanes, threads = self.space, instruction_set().lanes, thread_count()
+        runs = min(max(hint(batch * n * self.bytes) // (threads * MIN_RUN_BYTES), 1), 8)
+        across = -(-runs * threads // hint(batch))
+        return 1, minimum(ceildiv(n, across * lanes) * lanes, MAX_ROW_BLOCK)
+
+    def _block(self) -> tuple[int, Index]:
         """Even blocks, as large as the caches allow while every thread still gets several."""
-        (batch, m, n), (rows, vectors) = self.space, self.variant.tile
+        (batch, m, n), (rows, vectors), threads = self.space, self.variant.tile, thread_count()
+        tall = hint(m) if isinstance(m, int) else max(hint(m), MAX_BLOCK_M // 2)
+        down = max(-(-tall // MAX_BLOCK_M), min(threads, tall // MIN_BLOCK_M))
         panel = vectors * instruction_set().lanes
-        column_bytes = (
-            hint(self.bytes) * self.variant.fields * (1 if self.variant.is_integer else 4)
-        )
-        tall = hint(m) if isinstance(m, int) else max(hint(m), BLOCK_M)
-        down = -(-tall // BLOCK_M)
-        # Few rows are bound by memory, and their panels had better stay in the first-level cache.
-        room = PANELS_BYTES if hint(m) > 4 * rows else 0
-        room = room if isinstance(self.bytes, int) or self.variant.is_integer else 0
-        panels = -(-hint(n) // panel)
-        across = -(-panels // min(max(room // (panel * column_bytes), 1), 8))
-        across = min(max(across, -(-4 * thread_count() // (hint(batch) * down))), panels)
-        return -(-tall // (down * rows)) * rows, -(-panels // across) * panel
+        fitting = maximum(floordiv(PANELS_BYTES // (4 * panel), self._steps), 1)
+        # Few rows are bound by memory, and are best multiplied while the next panel is fetched.
+        widest = 1 if tall <= 4 * rows else min(hint(fitting), MAX_PANELS)
+        panels, wanted = -(-hint(n) // panel), -(-4 * threads // (hint(batch) * down))
+        across = min(max(-(-panels // widest), wanted), panels)
+        return -(-tall // (down * rows)) * rows, minimum(-(-panels // across), fitting) * panel
+
+    @property
+    def _steps(self) -> Index:
+        return ceildiv(self.bytes * self.variant.fields, 4 if self.variant.is_integer else 1)
 
 
 def claim_quantized(found: QuantizedProduct, layouts: Layouts) -> Node | None:
@@ -233,8 +240,7 @@ def _has_integer_lhs(found: QuantizedProduct, k: Sequence[Axis]) -> bool:
     if lhs is None or rhs.rounded_to or (lhs.scale and found.field in lhs.scale.axes):
         return False
     groups = _groups(k, [*rhs.by_group, lhs.scale])
-    within = as_size(volume(k[len(groups) :]))
-    return (not groups or within % 4 == 0) and within * hint(found.field.extent) <= MAX_SCALED_GROUP
+    return not groups or as_size(volume(k[len(groups) :])) % 4 == 0
 
 
 def _suits_float_lhs(found: QuantizedProduct, strides: dict[Axis, Index]) -> bool:
