@@ -17,6 +17,20 @@ float multiply_add(long count, float factor) {
     return total[0];
 }
 
+#ifdef __AVX512F__
+/* Likewise with four bytes in each lane. Only a processor with VNNI may call it. */
+float multiply_add_bytes(long count) {
+    vector chains[CHAINS] = {0}, total = {0};
+    for (; count > 0; count -= CHAINS * LANES * 4) {
+#pragma GCC unroll 32
+        for (int n = 0; n < CHAINS; n++) __asm__ volatile("vpdpbusd %1, %1, %0" : "+v"(chains[n]) : "v"(total));
+    }
+#pragma GCC unroll 32
+    for (int n = 0; n < CHAINS; n++) total += chains[n];
+    return total[0];
+}
+#endif
+
 /* Several streams at once keep more reads in flight than one does. */
 float read_all(const vector *elements, long bytes) {
     enum { STREAMS = 4 };

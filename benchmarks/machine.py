@@ -47,6 +47,14 @@ def multiply_add_peak():
     return len(calls) * MULTIPLY_ADDS / _seconds_in_parallel(_loops().multiply_add, calls)
 
 
+def byte_multiply_add_peak():
+    """The same for `vpdpbusd`, or None on a processor without it."""
+    if "AVX512VNNI" not in instruction_set().extensions:
+        return None
+    calls = [(ctypes.c_long(4 * MULTIPLY_ADDS),)] * thread_count()
+    return len(calls) * 4 * MULTIPLY_ADDS / _seconds_in_parallel(_loops().multiply_add_bytes, calls)
+
+
 def read_bandwidth():
     """Bytes in a second, from an array far larger than the caches."""
     parts = np.array_split(np.ones(BYTES_READ // 4, np.float32), thread_count())

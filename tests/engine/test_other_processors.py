@@ -42,7 +42,7 @@ results = [
     (x.float16() + jt.rand(37, 21).bfloat16()) > 0, new(100_000).tanh().sum(),
     x.t() + new(21, 37), x[:, ::2] + x[:, 10:], x.uint8()[:, ::3].float64()[::-1, ::-1].erf(),
     x.tan().asin().sinh().atanh() % x, x.float64().sin().expm1().log1p(),
-    x.bfloat16() @ new(21, 90, dtype="bfloat16"),
+    x.bfloat16() @ new(21, 90, dtype="bfloat16"), x.int8().int32() @ new(21, 90, dtype="int8").int32(),
 ]
 attended = nn.scaled_dot_product_attention(x, x, x, new(37, 37, dtype="bool"), dropout_p=0.1)
 results += [attended, jt.grad(attended.sqr(), x)]
@@ -86,6 +86,7 @@ def test_every_kind_of_kernel_compiles(instructions, compiler, tmp_path):
     for name in ("gemm", "winograd_conv", "winograd_weight_grad", "fft", "small_matrices", "qr"):
         assert f"    {name}(args" in text
     assert "    attention_gradient(args" in text
+    assert "    quantized_gemm(args" in text
     assert ("#define FMA VDPBF16PS" in text) == (instructions == "AVX512")
     chosen, source = getattr(host, instructions), tmp_path / "kernels.c"
     # Unless it is an error, a builtin that the target lacks becomes a call of nothing.

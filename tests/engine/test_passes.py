@@ -63,6 +63,7 @@ NEEDING = {
     "fuse_attention": lambda: nn.softmax(normal(20, 8) @ normal(8, 30), 1) @ normal(30, 8),
     "merge_sums": sum_of_sums,
     "accumulate_in_place": gradient_of_slices,
+    "select_quantized": lambda: normal(3, 32) @ (normal(32, 40) * 9).int8().sync().float32(),
     "select_library_calls": lambda: normal(20, 30) @ normal(30, 40),
     "merge_gemms": sum_of_small_products,
     "prepack": lambda: normal(800, 100) @ normal(100, 70),

@@ -37,7 +37,7 @@ PLACEHOLDERS = {
     "ao.nn.quantized": "FloatFunctional",
     "ao.quantization": (
         "DeQuantStub FakeQuantize MinMaxObserver QConfig QuantStub convert fuse_modules "
-        "get_default_qconfig prepare prepare_qat quantize_dynamic"
+        "get_default_qconfig prepare prepare_qat"
     ),
     "autograd.profiler": "emit_itt emit_nvtx",
     "backends": "flags_frozen?",
@@ -119,8 +119,7 @@ PLACEHOLDERS = {
     "onnx.symbolic_helper": "@parse_args()",
     "onnx.symbolic_opset11": "",
     "quantization": (
-        "DeQuantStub QuantStub convert fuse_modules get_default_qconfig prepare prepare_qat "
-        "quantize_dynamic"
+        "DeQuantStub QuantStub convert fuse_modules get_default_qconfig prepare prepare_qat"
     ),
     "quasirandom": "SobolEngine",
     "serialization": "SourceChangeWarning",

@@ -39,7 +39,7 @@ from jitloom._engine.ir.sizes import as_size
 
 MIN_N, MIN_K = 8, 16
 MAX_K = 1 << 15
-"""With a longer one, a panel might not fit in a thread's scratch memory, and a sum might overflow."""
+"""With a longer one, a panel might not fit in the scratch memory, and a sum could overflow."""
 MIN_BLOCK_M, MAX_BLOCK_M = 192, 1024
 MAX_ROW_BLOCK = 1 << 16
 MIN_RUN_BYTES = 1 << 20
