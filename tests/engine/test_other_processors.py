@@ -42,7 +42,8 @@ results = [
     (x.float16() + jt.rand(37, 21).bfloat16()) > 0, new(100_000).tanh().sum(),
     x.t() + new(21, 37), x[:, ::2] + x[:, 10:], x.uint8()[:, ::3].float64()[::-1, ::-1].erf(),
     x.tan().asin().sinh().atanh() % x, x.float64().sin().expm1().log1p(),
-    x.bfloat16() @ new(21, 90, dtype="bfloat16"), x.int8().int32() @ new(21, 90, dtype="int8").int32(),
+    x.bfloat16() @ new(21, 90, dtype="bfloat16"),
+    x.int8().int32() @ new(21, 90, dtype="int8").int32(),
 ]
 attended = nn.scaled_dot_product_attention(x, x, x, new(37, 37, dtype="bool"), dropout_p=0.1)
 results += [attended, jt.grad(attended.sqr(), x)]
