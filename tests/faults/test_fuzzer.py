@@ -25,7 +25,8 @@ def test_programs_on_the_reference_device(first):
 
 
 @pytest.mark.parametrize(
-    ("family", "cases"), [(families.static, 3), (families.step, 2), (families.saved, 2)]
+    ("family", "cases"),
+    [(families.static, 3), (families.step, 2), (families.saved, 2), (families.onnx, 2)],
 )
 def test_static_programs_on_the_reference_device(family, cases):
     with jt.flag_scope(device="reference"):

@@ -20,6 +20,7 @@ SCHEDULE = (
     ("reference", "static", 100, 4),
     ("reference", "step", 100, 3),
     ("reference", "saved", 50, 1),
+    ("reference", "onnx", 50, 2),
     ("cpu-O0", "step", 20, 6),
     ("reference", "transforms", 100, 2),
     ("cpu-O0", "transforms", 20, 3),

@@ -1,6 +1,7 @@
 """Run a case on PyTorch and on jitloom, and say how they differ."""
 
 import ast
+import io
 import linecache
 import tempfile
 import warnings
@@ -9,14 +10,17 @@ from functools import lru_cache
 
 import numpy as np
 import torch as real_torch
+from onnx_runtime import Session
 
 import jitloom as jt
 import jitloom.torch
 from fuzzing.generation import REFUSALS
 from fuzzing.program import MOST_ELEMENTS, Scope, gradients, to_numpy
-from jitloom._capture.serialize import reader, writer
+from jitloom._capture.serialize import writer
+from jitloom._interop.exporting import export
 from jitloom.jit import RetraceWarning
 from jitloom.torch._compat.compile import PYTORCH
+from jitloom.torch._compat.dynamic_shapes import signature_for, traced_signature
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
 
@@ -69,25 +73,42 @@ def statically(case, *, gradients_inside=False):
     return read_together([*outputs, *(() if gradients_inside else scope.gradients(outputs))])
 
 
-def from_a_file(case):
-    """The program, saved for its present sizes and loaded, and its gradients from outside."""
+def _with_named_inputs(case):
+    """A scope, the program as a function of one dict, that dict, and what to save it for."""
     scope, inputs, source = as_function(case, gradients_inside=False)
-    program, torch = defined(source, case.real), jitloom.torch
-    specs = {str(tag): jt.InputSpec(x.shape, str(x.as_var().dtype)) for tag, x in inputs.items()}
+    program, named = defined(source, case.real), {str(tag): x for tag, x in inputs.items()}
 
     def by_name(named):
         return program({int(tag): x for tag, x in named.items()}, case.sizes)
 
-    with tempfile.TemporaryDirectory() as folder:
-        writer.save(by_name, f"{folder}/program.jit", [specs], PYTORCH)
-        saved, arrays = reader.read(f"{folder}/program.jit", torch.nn.Module)
-        weights = [torch.tensor(arrays[name]) for name, _, _ in saved.weights]
-    named = {str(tag): x for tag, x in inputs.items()}
-    outputs = reader.run(saved, torch.Tensor, weights, [named], {})
+    fixed = signature_for(by_name, [named], {}, None)
+    return scope, by_name, named, traced_signature([named], {}) if case.seed % 2 else fixed
+
+
+def from_a_file(case):
+    """The program, saved and loaded, and its gradients from outside."""
+    scope, program, inputs, signature = _with_named_inputs(case)
+    writer.save(program, file := io.BytesIO(), signature, PYTORCH)
+    outputs = jitloom.torch.jit.load(io.BytesIO(file.getvalue()))(inputs)
     # It may give a gradient of zero where the function has none, but must not lack one.
-    plain = program(inputs, case.sizes)
-    outputs = [y if z.requires_grad else y.detach() for y, z in zip(outputs, plain, strict=True)]
+    pairs = zip(outputs, program(inputs), strict=True)
+    outputs = [y if z.requires_grad else y.detach() for y, z in pairs]
     return read_together([*outputs, *scope.gradients(outputs)])
+
+
+def in_onnx_runtime(case):
+    _, program, inputs, signature = _with_named_inputs(case)
+    if not results_on_pytorch(case):  # a graph needs an output
+        return []
+    with tempfile.TemporaryDirectory() as folder:
+        export(program, f"{folder}/program.onnx", signature, PYTORCH)
+        return Session(f"{folder}/program.onnx")(*[x.detach().numpy() for x in inputs.values()])
+
+
+def results_on_pytorch(case):
+    """Without the gradients."""
+    on_pytorch(case)
+    return list(map(to_numpy, Scope(real_torch, case).execute(case.lines)))
 
 
 def as_function(case, gradients_inside, torch=jitloom.torch):

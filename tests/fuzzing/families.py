@@ -1,13 +1,23 @@
 """Kinds of program. Each takes a seed and a count, and yields None or a report for each case."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import pytest
 from random_programs import compare_with_reference
 
 import jitloom as jt
-from fuzzing.checking import UnfitError, complaint, from_a_file, lazily, on_pytorch, statically
+from fuzzing.checking import (
+    UnfitError,
+    complaint,
+    from_a_file,
+    in_onnx_runtime,
+    lazily,
+    on_pytorch,
+    results_on_pytorch,
+    statically,
+)
 from fuzzing.generation import LargeWriter, UnreadWriter, cases
 from fuzzing.loops import TRANSFORMS, RandomLoop, check
 from fuzzing.shrinking import shrink
@@ -49,8 +59,14 @@ def step(seed, count):
 
 
 def saved(seed, count):
-    """Such functions, saved to a file and loaded again."""
+    """Such functions, saved to a file and loaded again, with dynamic extents for odd seeds."""
     return _reports(cases(seed, count, UnreadWriter), from_a_file)
+
+
+def onnx(seed, count):
+    """Such functions exported and run by ONNX Runtime, which lacks many ops for float64."""
+    narrow = (replace(case, real="float32") for case in cases(seed, count, UnreadWriter))
+    return _reports(narrow, in_onnx_runtime, results_on_pytorch)
 
 
 def transforms(seed, count):
@@ -110,5 +126,5 @@ def meta(seed, count):
 
 FAMILIES = {
     family.__name__: family
-    for family in (tensors, static, step, saved, transforms, loops, large, meta)
+    for family in (tensors, static, step, saved, onnx, transforms, loops, large, meta)
 }

@@ -39,7 +39,7 @@ def call_in_guards(trace: Trace, function: Any, args: Sequence[Any], keywords: A
     if not vars(function).get(CONSTANT_MARK) and function.__module__ != "typing":
         if not attempt(is_cached, function, *given):
             is_late = env.has_effects() or modes() != trace.modes or trace.recorder.open_branches
-            if is_late or _writes(function.__wrapped__):
+            if (is_late or _writes(function.__wrapped__)) and not trace.recorder.is_for_saving:
                 raise FirstUse(f"it calls {function.__qualname__}, which has a cache that misses")
             guards.cache_misses.append((function.__qualname__, len(guards.lines)))
         if function.cache_parameters()["maxsize"] == 0:

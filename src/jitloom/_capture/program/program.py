@@ -72,6 +72,8 @@ class Write:
     key: Recipe
     value: Recipe | None
     is_slot: bool = False
+    was_read: bool = True
+    """Whether the function has looked at what was there before."""
 
 
 @dataclass(eq=False)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 from jitloom._capture.capture import CaptureResult, capture
@@ -14,11 +15,13 @@ from jitloom._capture.program.numbers import BindingTime
 from jitloom._capture.program.program import Program
 from jitloom._capture.spec import InputSpec, matched
 from jitloom._capture.tracer.environment import Policy, ValueProfile
+from jitloom._capture.tracer.values import FirstUse
 from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.ir.dtypes import dtype_named
 from jitloom._engine.layers.trees import tree_map
 from jitloom._engine.ops import creation
 from jitloom._engine.tensor.base import apply
+from jitloom._engine.tensor.context import CONTEXT
 from jitloom._pickle_paths import stored
 
 EXAMPLE_SIZES = 224, 64, 32, 12, 4, 2
@@ -37,40 +40,62 @@ class Signature:
     """By the name of an extent, a value that the function accepts."""
     may_specialize: bool = False
     """Whether an extent is fixed at that value if Python needs it. Otherwise that is an error."""
+    only_results: bool = False
+    """Whether nothing else matters, as for an export. The function may then store tensors in places
+    that it has not read, and have gradients in Python, in which case it is saved without any."""
     bounds: Mapping[str, tuple[int | None, int | None]] = field(default_factory=dict)
     """By the name of an extent, the least and the greatest value that a call may have."""
 
 
-def captured(function: Any, signature: Signature, front_end: FrontEnd) -> Program:
-    """Raises `GraphBreak`.
+def captured(function: Any, signature: Signature, front_end: FrontEnd) -> tuple[Program, Signature]:
+    """Also gives the signature that the program has. Raises `GraphBreak`."""
+    try:
+        return _most_general(function, signature, front_end), signature
+    except GraphBreak:
+        if not (signature.may_specialize and signature.examples):
+            raise
+    specs = [signature.args, signature.keywords]
+    args, keywords = tree_map(partial(_fixed, 0, signature.examples), specs)
+    fixed = replace(signature, args=args, keywords=keywords, examples={})
+    return _most_general(function, fixed, front_end), fixed
 
-    A test of an extent is a branch. Where that cannot be captured, the program checks that the
+
+def _most_general(function: Any, signature: Signature, front_end: FrontEnd) -> Program:
+    """A test of an extent is a branch. Where that cannot be captured, the program checks that the
     test has the outcome that it has for the examples.
     """
     refusals: list[CaptureResult] = []
-    for binding_time in (BindingTime.BRANCHED, BindingTime.GUARDED):
-        programs = []
-        for size, named in _sizes(signature.examples):
-            outcome = _attempt(function, signature, front_end, binding_time, size, named)
-            if outcome.program is None:
-                refusals.append(outcome)
-            elif not signature.examples or not _has_unit_size(outcome.program):
-                return outcome.program
-            else:
-                programs.append(outcome.program)
-            if not outcome.had_numbers:
-                break
+    grad_modes = (True, False) if signature.only_results else (True,)
+    for binding_time, grad_mode in product((BindingTime.BRANCHED, BindingTime.GUARDED), grad_modes):
+        programs, outer, CONTEXT.grad_enabled = [], CONTEXT.grad_enabled, grad_mode
+        try:
+            for size, named in _sizes(signature, binding_time):
+                outcome = _attempt(function, signature, front_end, binding_time, size, named)
+                if outcome.program is None:
+                    refusals.append(outcome)
+                elif not signature.examples or not _has_unit_size(outcome.program):
+                    return outcome.program
+                else:
+                    programs.append(outcome.program)
+                if not outcome.had_numbers:
+                    break
+        finally:
+            CONTEXT.grad_enabled = outer
         if programs:
             return programs[0]
-        if not refusals[-1].had_numbers:
-            break
-    error = GraphBreak(refusals[0].reason)
+    error = (FirstUse if refusals[0].is_first_use else GraphBreak)(refusals[0].reason)
     error.where = refusals[0].where
     raise error from refusals[0].cause
 
 
-def _sizes(examples: Mapping[str, int]) -> Iterator[tuple[int, Mapping[str, int]]]:
+def _sizes(
+    signature: Signature, binding_time: BindingTime
+) -> Iterator[tuple[int, Mapping[str, int]]]:
     """For the extents that have no example, and for the others."""
+    examples = signature.examples
+    if signature.may_specialize and binding_time is BindingTime.GUARDED:
+        yield EXAMPLE_SIZES[0], examples  # whatever is fixed must be fixed at these
+        return
     if not examples:
         yield from ((size, examples) for size in EXAMPLE_SIZES)
         return
@@ -95,7 +120,7 @@ def _attempt(
     named: Mapping[str, int],
 ) -> CaptureResult:
     specs = [signature.args, signature.keywords]
-    args, keywords = tree_map(partial(_example, front_end, size, named), specs)
+    args, keywords = tree_map(lambda x: _example(front_end, _fixed(size, named, x)), specs)
     pairs = list(matched("save", "args", specs, [args, keywords]))
     declared = {id(x): spec.dynamic_axes for spec, x in pairs}
     names = {(id(x), n): name for spec, x in pairs for n, name in enumerate(spec.names) if name}
@@ -115,9 +140,15 @@ def _attempt(
     return outcomes[0]
 
 
-def _example(front_end: FrontEnd, size: int, named: Mapping[str, int], spec: Any) -> Any:
+def _fixed(size: int, named: Mapping[str, int], spec: Any) -> Any:
     if not isinstance(spec, InputSpec):
         return spec
-    shape = tuple([n if isinstance(n, int) else named.get(n or "", size) for n in spec.named_shape])
-    attributes = ("shape", shape), ("dtype", dtype_named(spec.dtype))
+    shape = [n if isinstance(n, int) else named.get(n or "", size) for n in spec.named_shape]
+    return InputSpec(shape, spec.dtype, spec.name)
+
+
+def _example(front_end: FrontEnd, spec: Any) -> Any:
+    if not isinstance(spec, InputSpec):
+        return spec
+    attributes = ("shape", spec.shape), ("dtype", dtype_named(spec.dtype))
     return apply(front_end.tensor_class, creation.full, (0,), attributes)

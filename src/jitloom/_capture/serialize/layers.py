@@ -40,7 +40,7 @@ LAYERS: dict[str, tuple[Composite[..., Any], str]] = {
     "layer_norm": (normalization.layer_norm, "shape"),
     "instance_norm": (normalization.instance_norm, ""),
     "group_norm": (normalization.group_norm, "groups"),
-    "attention": (attention.attention, "causal fused"),
+    "attention": (attention.attention, "causal"),
     "attention_weights": (attention.attention_weights, "causal"),
     "recurrence": (recurrent.recurrence, "cell reverse"),
     "embedding": (embedding.embedding, "wrap"),
@@ -63,6 +63,8 @@ LAYERS: dict[str, tuple[Composite[..., Any], str]] = {
     "gelu": (activations.gelu, "approximate"),
 }
 """By stored name: the op, and its attributes in their stored order. Neither meaning may change."""
+_DEVICE_HINTS = "fused", "tf32"
+"""Attributes that only choose how a device computes an op."""
 _NAMES = {op: name for name, (op, _) in LAYERS.items()}
 
 
@@ -85,7 +87,7 @@ def encode_layer(op: Op, alone: Segment) -> Any:
     if (name := _NAMES.get(op.call.op)) is None or Unread in map(type, op.operands):
         return None
     keys, attributes = LAYERS[name][1].split(), dict(op.call.attributes)
-    if not attributes.keys() <= set(keys):
+    if not attributes.keys() <= {*keys, *_DEVICE_HINTS}:
         return None
     variables = [each.array if type(each) is Edge else each for each in op.operands]
     positions = {id(each): n for n, each in enumerate(alone.inputs)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import islice, product
 from typing import Any
 
@@ -24,11 +24,14 @@ Known = dict[Number, Any]
 """The numbers on one path. Those that depend on data are None or absent."""
 
 
-def sample_sizes(block: Block, extents: Sequence[Number]) -> dict[Segment, list[tuple[int, ...]]]:
-    """The most general come first, so that their graphs cover most of the others."""
+def sample_sizes(
+    block: Block, extents: Mapping[Number, int]
+) -> dict[Segment, list[tuple[int, ...]]]:
+    """`extents` has the user's examples. The most general come first, and so cover most others."""
     rng = random.Random(0)
     met: dict[Segment, dict[tuple[int, ...], None]] = defaultdict(dict)
-    for start in dict.fromkeys(_starts([int(each.hint) for each in extents], rng)):
+    starts = _starts([int(each.hint) for each in extents], rng)
+    for start in dict.fromkeys([*starts, tuple(extents.values())]):
         _Paths(met, rng).run(block, [dict(zip(extents, start, strict=True))])
     return {segment: sorted(found, key=_smallness) for segment, found in met.items()}
 
@@ -44,7 +47,7 @@ def _starts(hints: list[int], rng: random.Random) -> Iterator[tuple[int, ...]]:
             yield tuple([size if moves else own for moves, own in zip(group, hints, strict=True)])
     for sizes in islice(product(*[(hint, 2, 1) for hint in dict.fromkeys(hints)]), MAX_STARTS):
         yield tuple(map(dict(zip(dict.fromkeys(hints), sizes, strict=True)).__getitem__, hints))
-    yield from islice(product(*[(hint, 2, 1) for hint in hints]), MAX_STARTS)
+    yield from islice(product(*[dict.fromkeys((hint, 2, 1)) for hint in hints]), MAX_STARTS)
     top = max(hints, default=0)
     for _ in range(MAX_STARTS if hints else 0):
         few = [rng.choice([1, top, 2 * top, *rng.sample(range(2, top + 9), 2)])]

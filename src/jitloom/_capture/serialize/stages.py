@@ -51,11 +51,13 @@ class StageWriter:
             calls.append({"function": number, "args": args, "sizes": sizes, "line": line})
             needs.setdefault((variants, sizes), op)
             values |= {each: n for n, each in enumerate(alone.outputs, len(values))}
-        covered = [
-            sample
-            for sample in samples
-            if all(_cover(op, x, tuple([sample[n] for n in at])) for (x, at), op in needs.items())
-        ]
+        covered = []
+        for sample in samples:  # an op may meet these sizes even where another one cannot
+            fits = [_cover(op, x, tuple([sample[n] for n in at])) for (x, at), op in needs.items()]
+            covered += [sample] * all(fits)
+        for (variants, at), op in needs.items():
+            if not variants.documents:  # on a path that no sample has taken
+                _cover(op, variants, tuple([int(segment.sizes[n].hint) for n in at]))
         results = [values[each] for each in segment.outputs]
         return {"calls": calls, "results": results, "samples": covered[:MAX_SAMPLES]}
 

@@ -37,12 +37,12 @@ from jitloom._capture.serialize.loaded import LoadedModule
 from jitloom._capture.serialize.sampling import sample_sizes
 from jitloom._capture.serialize.stages import StageWriter
 from jitloom._capture.spec import InputSpec, normalised, parameter_names
+from jitloom._capture.tracer.values import FirstUse
 from jitloom._engine.backends.base import LOCK
 from jitloom._engine.ir.capture import GraphBreak
 from jitloom._engine.layers.trees import tree_leaves
 from jitloom._engine.runtime.value import Value, to_numpy
 from jitloom._engine.tensor.base import TensorBase
-from jitloom._engine.tensor.context import CONTEXT
 from jitloom._engine.tensor.generator import GENERATOR
 
 
@@ -68,18 +68,20 @@ def serialized(
         raise TypeError(f"{verb} needs an input_spec, since {name} has none of its own.")
     signature = _signature(verb, input_spec)
     signed = getattr(function, front_end.forward) if function is module else function
-    enabled, CONTEXT.grad_enabled = CONTEXT.grad_enabled, True
+    if verb == "export":
+        signature = dataclasses.replace(signature, only_results=True)
     try:
         with LOCK:
-            program = captured(function, signature, front_end)
+            program, signature = captured(function, signature, front_end)
             writer = _Writer(program, front_end, module, has_gradients=verb == "save")
             return writer.document(signature, parameter_names(signed)), writer.weights.arrays
     except GraphBreak as error:
         where, done = f", at {error.where}" if error.where else "", f"{verb.rstrip('e')}ed"
         message = f"{name} cannot be {done}, because {error}{where}."
-        raise ConversionError(message) from error.__cause__
-    finally:
-        CONTEXT.grad_enabled = enabled
+        hint = (
+            "If only its first call does so, call it once." if isinstance(error, FirstUse) else ""
+        )
+        raise ConversionError(message, hint=hint) from error.__cause__
 
 
 def _signature(verb: str, input_spec: Any) -> Signature:
@@ -140,8 +142,7 @@ class _Writer:
         self._shared: dict[int, int] = {}
         self._numbers: dict[Array | Number, int] = {}
         self._inputs = {source.path: edge for source, edge in program.arrays.items()}
-        extents = [n for source, n in program.numbers.items() if source.axis is not None]
-        self._samples = sample_sizes(self.block, list(dict.fromkeys(extents)))
+        self._samples: dict[Segment, list[tuple[int, ...]]] = {}
 
     def document(self, signature: Signature, names: list[str]) -> dict[str, Json]:
         program = self.program
@@ -154,6 +155,9 @@ class _Writer:
             {"name": name} | self._argument(spec, ("keywords", name))
             for name, spec in signature.keywords.items()
         ]
+        given = {n: signature.examples.get(name or "") for name, n in self._named_extents.items()}
+        extents = [n for source, n in program.numbers.items() if source.axis is not None]
+        self._samples = sample_sizes(self.block, {n: given.get(n) or int(n.hint) for n in extents})
         document = {
             "arguments": arguments,
             "block": [*self._bounds(signature.bounds), *self._block(self.block)],
@@ -165,7 +169,7 @@ class _Writer:
                 for each in program.effects
                 if type(each) is Rebind and each.rebinder is not None and self._has_rows
             ],
-            "random": self._stream(),
+            "random": self._stream(signature.only_results),
             "training": sorted(program.modes),
             "distinct": program.compares_arrays,
         }
@@ -205,7 +209,7 @@ class _Writer:
             return {"value": _plain(spec)}
         edge = self._inputs.pop(path, None)
         extents = edge.array.type.shape if edge else ()
-        self._named_extents |= zip(spec.names, extents, strict=False)
+        self._named_extents |= {k: n for k, n in zip(spec.names, extents, strict=False) if k}
         return {
             **({"name": spec.name} if spec.name else {}),
             "shape": spec.named_shape,
@@ -224,15 +228,17 @@ class _Writer:
             if type(variable) is Array and variable.constant is not None:
                 yield self.weights.add_constant(variable.constant) | {"to": number}
 
-    def _stream(self) -> Json:
+    def _stream(self, drops_writes: bool) -> Json:
         """Random numbers are the one thing from outside, other than arrays, that it may use."""
         stream, end = (id(GENERATOR), "__dict__"), None
         for write in self.program.effects:
             if not isinstance(write, Write):
                 continue
+            if not write.was_read and (drops_writes or type(write.value) is Constant):
+                continue  # no result depends on it, in this call or a later one
             if write.owner.path != stream or write.key.value != "offset":
                 what = write.owner.description or "a global"
-                raise GraphBreak(f"it writes to {what}, which would not be saved")
+                raise FirstUse(f"it writes to {what}, which would not be saved")
             end = write.value
         if end is None:
             return None

@@ -11,7 +11,7 @@ from functools import partial, reduce
 from typing import Any, TypeVar, cast
 
 from jitloom._capture.program.instructions import Assume, If, Loop
-from jitloom._capture.program.numbers import Condition, Host, Number
+from jitloom._capture.program.numbers import BindingTime, Condition, Host, Number
 from jitloom._capture.tracer.aliases import PathCondition
 from jitloom._capture.tracer.branch_state import Arm
 from jitloom._capture.tracer.phis import LoopCarried, Merge, close_back_edge
@@ -77,7 +77,7 @@ def branch(trace: Trace, test: Host, then: Callable[[], T], otherwise: Callable[
 def _continue_in_arm(arm: Arm, error: BaseException | None, test: Number, outcome: bool) -> None:
     """The other arm raises `error`, so assume this one. A replay aborts where that fails."""
     recorder = arm.trace.recorder
-    if recorder.handlers and recorder.is_for_saving:
+    if recorder.handlers and recorder.is_for_saving and test.binding_time is BindingTime.VARYING:
         raise GraphBreak("it catches an error that depends on data")
     reason = f"it raises {type(error).__name__} behind the condition at {recorder.where()}"
     recorder.assume(Assume(test, outcome, reason, error if recorder.is_for_saving else None))

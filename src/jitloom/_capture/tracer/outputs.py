@@ -136,7 +136,7 @@ def _look_for_counters(env: Environment, changes: list[_Change]) -> None:
 def _write(change: _Change, outputs: Reconstructor) -> Write:
     value = None if change.after is MISSING else outputs.of(change.after)
     key = Constant(change.key) if change.key is _ALL else outputs.of(change.key)
-    return Write(change.owner, key, value, change.is_slot)
+    return Write(change.owner, key, value, change.is_slot, change.before is not NOT_CARRIED)
 
 
 def _rebind(trace: Trace, start: TensorProxy) -> Rebind | None:

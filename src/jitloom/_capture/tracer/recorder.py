@@ -98,7 +98,18 @@ class BlockBuilder:
 
     def where(self) -> str:
         frame = self._user_frame()
-        return "the call" if frame is None else f"{frame.code.co_filename}:{frame.line}"
+        if frame is None:
+            return "the call"
+        callees = self.frames[self.frames.index(frame) + 1 :] if self.is_for_saving else []
+        op = next(
+            (
+                x.code.co_name
+                for x in callees
+                if x.code.co_name.isidentifier() and x.code.co_name[0] != "_"
+            ),
+            None,
+        )
+        return f"{frame.code.co_filename}:{frame.line}" + (f", in {op}" if op else "")
 
     def site(self) -> Site | None:
         frame = self._user_frame()

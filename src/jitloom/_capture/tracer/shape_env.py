@@ -76,6 +76,10 @@ class ShapeEnv:
                 start
             ):
                 return self._extreme("min", extent, start)
+            case "range_length", ([a] | [0, a] | [0, a, 1]) if self._is_nonnegative(a):
+                return a  # type: ignore[no-any-return]
+            case "isfinite" | "isnan" | "isinf", _:
+                return name == "isfinite"
             case "bool", [a]:
                 return self.evaluate("ne", [a, 0])
             case "eq" | "ne", [a, b]:

@@ -40,7 +40,7 @@ def apply(g: Graph, name: str, *operands: Value | Scalar) -> Value:
     if name in _COMPARISONS:
         return g.op(_COMPARISONS[name], *args, dtype=BOOL)
     if name == "ne":
-        return g.op("Not", apply(g, "eq", *args))
+        return g.negated(apply(g, "eq", *args))
     if name in _EXTREMES and g.opset < 12 and dtype.is_integer:
         result = where(g, apply(g, "lt", *args), *(args[::-1] if name == "maximum" else args))
     elif name in _DECOMPOSED:

@@ -185,6 +185,13 @@ class Graph:
         cast.dims = x.dims
         return cast
 
+    def negated(self, x: Value) -> Value:
+        if ("negation", x) not in self._known:
+            self._known["negation", x] = result = self.op("Not", x)
+            self._known["negation", result] = x
+        found: Value = self._known["negation", x]
+        return found
+
     def over_axes(self, op: str, x: Value, axes: Iterable[int], **attributes: Any) -> Value:
         if not (listed := list(axes)):
             return x

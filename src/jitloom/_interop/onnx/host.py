@@ -107,7 +107,7 @@ def _log(f: Any, g: Graph, x: Number, base: Number | None = None) -> Any:
 _COMPOSED: dict[str, Callable[..., Any]] = {
     "bool": lambda f, g, x: g.cast(x, BOOL),
     "float": lambda f, g, x: g.cast(x, FLOAT64),
-    "not": lambda f, g, x: g.op("Not", g.cast(x, BOOL)),
+    "not": lambda f, g, x: g.negated(g.cast(x, BOOL)),
     "invert": lambda f, g, x: f("sub", -1, x),
     "gt": lambda f, g, a, b: f("lt", b, a),
     "ge": lambda f, g, a, b: f("le", b, a),

@@ -206,7 +206,7 @@ class Layers:
         return weights if is_blind is None else where(self.g, is_blind, 0, weights)
 
     def attention(
-        self, query: Value, key: Value, value: Value, mask: Any, scale: Any, causal: bool, _: Any
+        self, query: Value, key: Value, value: Value, mask: Any, scale: Any, causal: bool
     ) -> Value:
         g = self.g
         weights, is_blind = self._softmax_of_scores(query, key, mask, scale, causal)

@@ -100,7 +100,7 @@ class _Translator:
     def _require(self, test: host.Number, message: str) -> None:
         g = self.g
         if isinstance(test, Value) or not test:
-            zero = g.zero_unless(g.op("Not", g.operand(test, BOOL)), message)
+            zero = g.zero_unless(g.negated(g.operand(test, BOOL)), message)
             self.variables[CHECKS] = host.calculate(g, "add", self.variables[CHECKS], zero)
 
     def _block(self, block: Sequence[Any]) -> None:
@@ -164,6 +164,14 @@ class _Translator:
         with g.subgraph() as second:
             b = otherwise()
         differing = [n for n, (x, y) in enumerate(zip(a, b, strict=True)) if not _is_same(x, y)]
+        is_computed = bool(first.operations or second.operations)
+        if not is_computed and not any(
+            getattr(x[n], "dims", ()) for x in (a, b) for n in differing
+        ):
+            for n in differing:
+                given = [each for each in (a[n], b[n]) if each is not None]
+                a[n] = host.choose(g, test, given[0], given[-1])
+            return a
         for n in differing:
             like = self._joined(a[n], b[n])
             for scope, x in ((first, a[n]), (second, b[n])):
@@ -290,7 +298,10 @@ class _Translator:
 
         def graph(variant: Variant) -> list[Any]:
             primitives = Primitives(self._indexer(variant, sizes), variant.inputs, inputs)
-            return primitives.evaluate(variant.outputs)
+            outputs = primitives.evaluate(variant.outputs)
+            for output, node in zip(outputs, variant.outputs, strict=True):
+                output.dims = output.dims or (None,) * node.ndim
+            return outputs
 
         general, *special = groups
         fits = [host.any_of(g, [hold(x, x.tests) for x in groups[each]]) for each in special]

@@ -193,7 +193,7 @@ class Indexer:
         left, right = (
             [x for x, n in zip(axes, each.extents, strict=False) if n != 1] for each in (a, b)
         )
-        kept = [x for x in axes if x not in summed]
+        kept = [x for x in axes if x not in summed and x.extent != 1]
         batch, k = ([x for x in left if x in right and (x in summed) == on] for on in (False, True))
         m, n = [x for x in left if x not in right], [x for x in right if x not in left]
         if not k or set(k) != summed or set(kept) != {*batch, *m, *n} or not (m or n):

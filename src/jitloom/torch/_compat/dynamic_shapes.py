@@ -63,7 +63,12 @@ def signature_for(
     specs = extents.specs("the arguments", given, list(dynamic_shapes))
     keywords = dict(zip(kwargs, specs[len(args) :], strict=True))
     return Signature(
-        specs[: len(args)], keywords, extents.examples, not extents.is_strict, extents.bounds
+        specs[: len(args)],
+        keywords,
+        extents.examples,
+        may_specialize=not extents.is_strict,
+        only_results=True,
+        bounds=extents.bounds,
     )
 
 
