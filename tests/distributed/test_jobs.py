@@ -75,6 +75,11 @@ def test_sharded_optimisers_give_the_plain_weights_and_resume_on_other_ranks(lau
     assert "finished" in launch(None, "sharded.py", tmp_path, "reference", 2)
 
 
+def test_sharded_optimisers_on_emulated_gpus(launch, tmp_path):
+    new_gpu()
+    assert launch(2, "sharded.py", tmp_path, "emulated", 0).count("finished") == 2
+
+
 def test_a_long_flush_takes_its_turns_and_can_be_interrupted(launch):
     output = launch(2, "long_flush.py", fails=True)
     assert "rank 0 can go on alone" in output, output
