@@ -4,6 +4,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jitloom as jt
@@ -106,7 +107,8 @@ def test_ops_can_run_one_by_one_at_their_calls(flag, device):
 
 
 def test_th_mode_starts_vars_without_a_gradient():
-    make = jt.to_static(lambda: jt.rand(2))
+    elements = np.ones(2, np.float32)
+    make = jt.to_static(lambda: jt.rand(2) + jt.array(elements))
     assert make().requires_grad
     with jt.flag_scope(th_mode=1):
         x, w = jt.array([1.0]), jt.nn.Parameter(jt.ones(1))

@@ -286,7 +286,8 @@ class Environment:
             real = convert(array, *settings)
         value = self.wrap(real, fetched)._storage.value
         kind: type[TensorBase] = type(real)
-        return self.effects.register(kind._of(value, fresh_leaf(value.type.dtype)))
+        node = fresh_leaf(value.type.dtype) if kind._tracks_by_default else STOPPED
+        return self.effects.register(kind._of(value, node))
 
     def namespace(self, obj: Any) -> GuardedDict:
         """Its `__dict__`."""

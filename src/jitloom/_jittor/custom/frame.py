@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, c_char, c_char_p, c_double, c_int64, c_void_p
 from typing import Any, NamedTuple, TypeAlias
@@ -124,11 +124,7 @@ def enter(
 
 @contextmanager
 def profiled(
-    name: str,
-    source: str,
-    inputs: Sequence[Array],
-    outputs: Sequence[Array],
-    wait: Callable[[], None] = lambda: None,
+    name: str, source: str, inputs: Sequence[Array], outputs: Sequence[Array]
 ) -> Iterator[None]:
     """Count the block as one kernel launch, and time it for the profiler."""
     COUNTERS.launches += 1
@@ -136,10 +132,8 @@ def profiled(
     if observer is None:
         yield
         return
-    wait()
     start = time.perf_counter_ns()
     yield
-    wait()
     elapsed = time.perf_counter_ns() - start
     read, written = (sum(each.nbytes for each in arrays) for arrays in (inputs, outputs))
     observer([KernelTiming(name, source, elapsed, read, written, operations=0)])

@@ -230,12 +230,15 @@ class VarBase(TensorBase, Generic[V]):
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def __bool__(self) -> bool:
+        """The only element, as a bool."""
         return bool(self.item())
 
     def __int__(self) -> int:
+        """The only element, as an int."""
         return int(self.item())
 
     def __float__(self) -> float:
+        """The only element, as a float."""
         return float(self.item())
 
     def __index__(self) -> int:
