@@ -135,6 +135,12 @@ def writes_to_parts(x, w):
     return second, x * w
 
 
+def writes_to_a_detached_result(x, w):
+    y = (x * w).detach()
+    y += w
+    return y
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -182,6 +188,11 @@ PROGRAMS = {
         ["_get_data_attr", "mul_", "detach", "getitem", "zero_", "add", "getitem"],
     ),
     "part_write": (writes_to_parts, ["relu_", "sub_", "mul"]),
+    "detached_write": (writes_to_a_detached_result, ["detach"]),
+    "sparse": (
+        lambda x, w: nn.functional.embedding(x.argmax(0), w, sparse=True) * 2,
+        ["embedding"],
+    ),
     "view_write": (writes_through_a_view, ()),
     "result_write": (writes_to_a_result, ()),
     "tracked_write": (takes_a_gradient_by_a_write, ()),
@@ -240,7 +251,7 @@ def test_dynamic_shapes_share_a_plan(reference):
     def function(x, scale):
         return model(x).view(x.size(0) * 2, -1) * scale, x.size(0) + 1
 
-    ours = compiled(function, dynamic=True)
+    ours = torch.no_grad()(compiled(function, dynamic=True))
     for rows in 5, 7, 9, 11:
         plans, x = COUNTERS.plans, torch.randn(rows, 4)
         assert_close(ours(x, rows / 3), function(x, rows / 3))
@@ -276,6 +287,12 @@ def test_retained_graphs_unused_outputs_and_double_backward(reference):
         return first, again, x.grad, unused.grad, torch.rand(1)
 
     assert_close(gradients(compiled(function)), gradients(function))
+
+
+def test_a_batch_of_gradients(reference):
+    x = torch.randn(3)
+    jacobian = torch.autograd.functional.jacobian(compiled(torch.sin), x, vectorize=True)
+    assert_close(jacobian, x.cos().diag())
 
 
 def test_a_write_to_a_saved_input_fails_the_backward_pass(reference):

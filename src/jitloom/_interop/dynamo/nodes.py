@@ -36,6 +36,7 @@ _OF_NUMBERS = {
 """They take no tensor, and need to run only once for the same numbers."""
 _SIZE_QUERIES = frozenset(("size", "dim", "numel", "nelement"))
 _ATTRIBUTES = frozenset(("T", "mT", "values", "indices"))
+_SPARSE_POSITIONS = {"embedding": 6, "embedding_bag": 7}
 _IN_PYTORCH_ONLY = re.compile(
     r"as_strided.*|resize.*|(set|requires_grad|detach|share_memory|t|transpose|swap.*|.*squeeze)_"
 )
@@ -148,6 +149,9 @@ def obstacle(node: Node) -> str | None:
         return "jitloom does not have it"
     if node.kwargs.get("out") is not None or node.kwargs.get("requires_grad"):
         return "it is given out= or requires_grad="
+    position = _SPARSE_POSITIONS.get(name_of(node), len(node.args))
+    if any((*node.args[position : position + 1], *map(node.kwargs.get, ("sparse", "sparse_grad")))):
+        return "its gradient is sparse"
     operands = [*map(example, node.all_input_nodes)]
     if not all(isinstance(x, (torch.Tensor, tuple, list, *_NUMBERS)) for x in operands):
         return "an operand is neither a tensor nor a number"

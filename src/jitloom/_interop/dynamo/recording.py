@@ -122,6 +122,9 @@ class Recorder:
                 pair = base_of(result)._storage, base_of(x)._storage
                 if (pair[0] is pair[1]) != op.is_alias:
                     doubts += [(node, each, each.touched_at) for each in pair]
+        for op in ops:  # PyTorch would make this view again, from a base that lacks the gradient
+            if nodes.name_of(op.node) == "detach" and values[op.node].requires_grad:
+                raise Unrecordable(op.node, "its result takes a gradient through a write")
         for node, storage, touched_at in doubts:
             if storage.touched_at != touched_at:
                 raise Unrecordable(

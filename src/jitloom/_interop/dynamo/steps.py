@@ -103,10 +103,8 @@ class Segment:
         self._by_signature: BoundedCache[Any, _Compiled | list[Step]] = BoundedCache(MAX_SIGNATURES)
         self._splits: dict[tuple[Node, str], list[Step]] = {}
         self._fallbacks: dict[str, list[Step]] = {}
-        self._is_light = (
-            median([op.result_bytes for op in ops if op.result_bytes and not op.is_alias] or [0])
-            < LIGHT_BYTES
-        )
+        lengths = [op.result_bytes for op in ops if op.result_bytes and not op.is_alias]
+        self._is_light = median(lengths or [0]) < LIGHT_BYTES
         self._sightings: BoundedCache[int, int] = BoundedCache(8 * MAX_SIGNATURES)
         self.latest: Variant | None = None
 
@@ -119,7 +117,8 @@ class Segment:
         types = *map(_TYPE, tensors), *map(torch.Tensor.stride, tensors)
         signature = modes, PLACEMENT.device, SETTINGS.plan_key, repr(numbers), types
         if (found := self._by_signature.get(signature)) is None:
-            if not self._repays_recording(hash(signature)):
+            # A checkpoint's second pass must save what its first one did, and so run alike.
+            if not (modes.grad_enabled or self._repays_recording(hash(signature))):
                 return self._in_pytorch("it is small, and these sizes have not repeated yet")
             found = self._by_signature.put(signature, self._compile(tensors, numbers, modes))
         if isinstance(found, list):

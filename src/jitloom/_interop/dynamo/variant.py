@@ -142,8 +142,9 @@ class JitloomFunction(torch.autograd.Function):
             n: with_strides(x, gradient.inputs[n][0].strides)
             for n, x in zip(gradient.saved_inputs, tensors, strict=False)
         }
-        if torch.is_grad_enabled():
-            found = _differentiable_gradients(ctx, inputs, seeds)
+        is_plain = all(seed is None or torch._C._has_storage(seed) for seed in seeds)
+        if (create_graph := torch.is_grad_enabled()) or not is_plain:  # batched or sparse
+            found = _gradients_in_pytorch(ctx, inputs, seeds, create_graph)
         else:
             found = _gradients(ctx.variant, inputs, tensors[len(inputs) :], seeds)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
@@ -163,7 +164,7 @@ def _gradients(
 ) -> dict[int, torch.Tensor]:
     gradient = cast("_Gradient", variant.gradient)
     seeds = [
-        None if seed is None or node.stopped else seed.to_dense().resolve_neg()
+        None if seed is None or node.stopped else seed.resolve_neg()
         for seed, (_, node) in zip(seeds, gradient.outputs, strict=True)
     ]
     if not (given := [seed for seed in seeds if seed is not None]):
@@ -177,8 +178,12 @@ def _gradients(
     return dict(zip(reached, launch.tensors(results), strict=True))
 
 
-def _differentiable_gradients(
-    ctx: Any, inputs: dict[int, torch.Tensor], seeds: Sequence[torch.Tensor | None]
+@torch.enable_grad()  # type: ignore[no-untyped-call]
+def _gradients_in_pytorch(
+    ctx: Any,
+    inputs: dict[int, torch.Tensor],
+    seeds: Sequence[torch.Tensor | None],
+    create_graph: bool,
 ) -> dict[int, torch.Tensor]:
     """PyTorch repeats the forward pass, and differentiates that."""
     variant: Variant = ctx.variant
@@ -203,6 +208,6 @@ def _differentiable_gradients(
     wanted = {n: x for n, x in enumerate(aliases) if x.requires_grad}
     roots, starts = [x for x, _ in pairs], [seed for _, seed in pairs]
     found = torch.autograd.grad(
-        roots, [*wanted.values()], starts, create_graph=True, allow_unused=True
+        roots, [*wanted.values()], starts, create_graph=create_graph, allow_unused=True
     )
     return dict(zip(wanted, found, strict=True))
