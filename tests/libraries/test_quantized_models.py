@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import peft
@@ -36,7 +37,12 @@ def _on_the_reference_device():
 
 
 def build(name, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_config(CONFIGS[name], dtype=dtype).eval()
+    """Its weights come from a file, as a published model's do."""
+    folder = tempfile.mkdtemp(dir=".")
+    transformers.AutoModelForCausalLM.from_config(CONFIGS[name], dtype=dtype).save_pretrained(
+        folder
+    )
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
 def tokens():

@@ -165,19 +165,19 @@ def _convert_all(model: Any, layers: Sequence[_Layer], scheme: str, front: _Fron
             f"This {type(model).__name__} has no linear or embedding weight to quantise. "
             "They may be excluded, or quantised already."
         )
-    owners: dict[int, list[_Layer]] = {}
+    # Reading a weight may give it another storage, so its ties are found first.
+    ties: dict[int, list[tuple[_Layer, str]]] = {}
     for layer in layers:
-        for storage in _storages(layer):
-            owners.setdefault(storage, []).append(layer)
-    made: dict[int, QuantizedTensor] = {}
-    for weight in (x for layer in layers for x in layer.weights.values()):
-        if (storage := id(weight._storage)) not in made:
-            made[storage] = _quantized(weight, owners[storage], scheme, front)
+        for name, storage in zip(layer.weights, _storages(layer), strict=True):
+            ties.setdefault(storage, []).append((layer, name))
+    for uses in ties.values():
+        (first, name), owners = uses[0], [layer for layer, _ in uses]
+        made = _quantized(first.weights[name], owners, scheme, front)
+        for layer, name in uses:
+            layer.weights[name] = made
     for module, weights, mode, is_transposed in layers:
-        own = {name: made[id(x._storage)] for name, x in weights.items()}
-        agrees = all(x.is_transposed == is_transposed for x in own.values())
-        convert(module, front.method, own, mode if agrees else "own")
-        weights.clear()
+        agrees = all(x.is_transposed == is_transposed for x in weights.values())
+        convert(module, front.method, weights, mode if agrees else "own")
     PLACEMENT.device.release_cache()
 
 
