@@ -7,6 +7,7 @@ import pytest
 
 from jitloom import torch
 from jitloom._engine.counters import COUNTERS
+from jitloom._engine.runtime.flush import clear_plans
 
 STEPS = 40
 
@@ -101,3 +102,20 @@ def test_a_vector_of_bytes_grows():
         held.append((tokens, tokens.tolist()))
     assert held[-1][0]._stored.memory is held[-2][0]._stored.memory
     assert all(x.tolist() == first == [*range(len(x))] for x, first in held)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_decoder_plans_nothing_after_its_third_token(batch):
+    """Its first caches are views, and in another layout than the later ones."""
+    clear_plans()
+    weights = [torch.full((64, 128), 0.01 * (n + 1)) for n in range(3)]
+    x, caches, plans = torch.ones(batch, 5, 64), [None] * 3, []
+    for _ in range(12):
+        for n, weight in enumerate(weights):
+            query, new = (x @ weight).unflatten(2, (2, 4, 16)).permute(2, 0, 3, 1, 4)
+            caches[n] = keys = new if caches[n] is None else torch.cat([caches[n], new], 2)
+            x = ((query @ keys.mT).softmax(-1) @ keys).transpose(1, 2).flatten(2).tanh()
+        x = x[:, -1:] * 1
+        x.tolist()
+        plans.append(COUNTERS.plans)
+    assert plans[3] == plans[-1]

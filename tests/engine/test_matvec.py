@@ -64,3 +64,9 @@ def test_one_plan_serves_every_length():
 def test_a_linear_layer_of_few_rows_is_no_batch_of_matvecs():
     y = jt.nn.linear(jt.rand(1, 16, 384).sync(), jt.rand(384, 384).sync())
     assert "BatchedMatvec" not in str([kernel.library_call for kernel in jt.explain(y).kernels])
+
+
+def test_a_linear_layer_is_no_batch_of_matrices():
+    x, weight = jt.rand(4, 256).sync(), jt.rand(256, 128).sync()
+    for product in (x @ weight, (x @ weight) @ weight.transpose()):
+        assert not any("Matvec" in str(each.library_call) for each in jt.explain(product).kernels)

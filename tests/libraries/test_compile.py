@@ -21,6 +21,7 @@ TRANSFORMERS = {
     **dict.fromkeys(["gpt2", "gpt_neox", "opt", "bloom", "falcon", "clip_text_model"], TEXT),
     **dict.fromkeys(["llama", "qwen3", "phi3", "olmo2"], GROUPED),
     **dict.fromkeys(["mistral", "gemma3_text"], SLIDING),
+    "mixtral": {**GROUPED, "num_local_experts": 4},
     **dict.fromkeys(["vit", "dinov2"], PATCHES),
     "resnet": {"hidden_sizes": [8], "depths": [1], "embedding_size": 4},
     "bart": {**SEQ2SEQ, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8},
@@ -92,3 +93,14 @@ def test_decoding_with_a_cache(cache, traces):
     ]
     torch.testing.assert_close(found.logits, wanted.logits, rtol=1e-3, atol=1e-4)
     assert (compiled.trace_count, compiled.fallback_count) == (traces, 0), compiled.explain()
+
+
+@pytest.mark.parametrize("option", ["labels", "output_hidden_states"])
+def test_what_the_library_sets_up_in_its_first_call(option):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**TEXT)).eval()
+    compiled, ids = torch.compile(model, fullgraph=True), torch.tensor([[6, 7, 9]])
+    options = {option: ids if option == "labels" else True, "use_cache": False}
+    results = [compiled(ids, **options) for _ in range(3)]
+    torch.testing.assert_close(results[-1].to_tuple(), model(ids, **options).to_tuple())
+    assert compiled.trace_count == 1, compiled.explain()
+    assert compiled.fallback_count <= 1, compiled.explain()

@@ -444,3 +444,46 @@ def test_a_function_whose_result_is_assumed_constant(to_static, tmp_path):
     (tmp_path / "fast").touch()
     yield scaled(normal(3))
     (tmp_path / "fast").unlink()
+
+
+def custom_op(name, kernel):
+    op = torch.library.custom_op(f"test_compile::{name}", kernel, mutates_args=())
+    op.register_fake(lambda x, *_, **__: (torch.empty(x.shape[0], 2), torch.empty(())))
+    return op
+
+
+def test_a_replay_calls_a_custom_op_in_python():
+    def kernel(x, others, count, *, gain=1.0):
+        picked = torch.from_numpy(x.numpy()[:, others[0].tolist()] * gain)
+        return picked, x.sum() * count
+
+    op = custom_op("pick", kernel)
+
+    def function(x, columns):
+        picked, total = op(x + 1, [columns], len(x), gain=2.0)
+        return picked.tanh() + total
+
+    compiled = torch.compile(function, fullgraph=True)
+    with torch.no_grad():
+        for rows, columns in ((2, [0, 1]), (3, [2, 0]), (5, [1, 1])):
+            args = torch.randn(rows, 3), torch.tensor(columns)
+            torch.testing.assert_close(compiled(*args), function(*args))
+        assert (compiled.trace_count, compiled.fallback_count) == (2, 0), compiled.explain()
+        assert "torch.ops.test_compile.pick(" in compiled.code
+        with pytest.raises(IndexError):
+            compiled(torch.randn(4, 3), torch.tensor([0, 7]))
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [("draws", lambda x: (x + torch.rand(2), x.sum())), ("lies", lambda x: (x[:1] + 1, x.sum()))],
+)
+def test_a_custom_op_that_a_replay_cannot_call(name, kernel):
+    op, x = custom_op(name, kernel), torch.ones(3, 2)
+
+    def function(x):
+        return op(x + torch.rand(2))[0] + torch.rand(2)
+
+    with torch.no_grad():
+        results = [(torch.manual_seed(0), f(x))[1] for f in (function, torch.compile(function))]
+    torch.testing.assert_close(*results)

@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from jitloom._capture.python_calls import can_record_python_calls, record_python_call
 from jitloom._engine.errors import GradientError
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._compat.absent import absent_name, publish_module, unsupported
@@ -34,6 +35,8 @@ class CustomOpDef:
         self._backward: Kernel | None = None
         self._setup_context: Kernel | None = None
         self._is_builtin = False
+        self._is_functional = False
+        """Whether it is known to write to no argument."""
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         given = self._signature.bind(*args, **keywords)
@@ -52,8 +55,18 @@ class CustomOpDef:
         if chosen.startswith("Autograd") or (chosen == _IMPLICIT and self._backward is None):
             return kernels[chosen](*given.args, **given.kwargs)
         if not (CONTEXT.grad_enabled or CONTEXT.duals or CONTEXT.maps):
+            if self._is_functional and "Meta" in kernels and can_record_python_calls():
+                like = kernels["Meta"](*given.args, **given.kwargs)
+                args = chosen, given.args, list(given.kwargs.items())
+                return record_python_call(self, "_call_kernel", args, like)
             return kernels[chosen](*given.args, **given.kwargs)
         return self._function(kernels[chosen], given.kwargs).apply(*given.args)
+
+    def __repr__(self) -> str:
+        return f"torch.ops.{self._name.replace('::', '.')}"
+
+    def _call_kernel(self, key: str, args: Sequence[Any], keywords: Any) -> Any:
+        return self._kernels[key](*args, **dict(keywords))
 
     def _function(self, kernel: Kernel, keywords: dict[str, Any]) -> Any:
         """The `autograd.Function` of one call's positional arguments."""
@@ -93,7 +106,7 @@ class CustomOpDef:
         return fn
 
     def register_fake(self, fn: Kernel) -> Kernel:
-        """Shapes come from recording the op itself, so `fn` serves only for meta tensors."""
+        """For meta tensors, and for a capture, whose replays then call the kernel in Python."""
         self._kernels["Meta"] = fn
         return fn
 
@@ -168,7 +181,7 @@ class Library:
 
 def define(qualname: str, schema: str, *, lib: Library | None = None, tags: Any = ()) -> None:
     """An op lasts as long as the process, whichever `lib` it belongs to."""
-    _define(qualname, _signature_of(schema))
+    _define(qualname, _signature_of(schema))._is_functional = "!" not in schema
 
 
 def impl(
@@ -199,6 +212,7 @@ def custom_op(
 
     def register(kernel: Kernel) -> CustomOpDef:
         op = _define(name, inspect.signature(kernel))
+        op._is_functional = not mutates_args
         op.register_kernel(device_types, kernel)
         functools.update_wrapper(op, kernel)
         return op

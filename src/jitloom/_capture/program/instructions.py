@@ -7,7 +7,7 @@ variable stays readable after its block, on the paths that ran the block.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -143,6 +143,21 @@ class Warn:
         warnings.warn_explicit(
             self.message, self.category, self.filename, self.line, module, registry
         )
+
+
+@dataclass(eq=False)
+class PythonCall:
+    """`function(operands, the outputs' shapes and dtypes)` gives the outputs' values."""
+
+    name: str
+    function: Callable[[list[Any], list[Any]], list[Value]]
+    operands: list[Edge | Number]
+    outputs: list[Array]
+
+    @property
+    def reads(self) -> list[Variable]:
+        sizes = numbers_in(tuple([each.type.shape for each in self.outputs]))
+        return variables_in(*self.operands, *sizes)
 
 
 @dataclass(eq=False)

@@ -260,6 +260,8 @@ def _statement(instruction: ir.Instruction) -> str:
             return f"{target.name} = {array.name}.item()"
         case ir.Assume(condition, expected):
             return f"assert {'' if expected else 'not '}{condition.name}"
+        case ir.PythonCall(name, _, operands, outputs):
+            return f"{_joined(outputs)} = {name}({_joined(operands)})"
         case ir.Warn(message):
             return f"warn({message!r})"
         case ir.Moves(moves):

@@ -165,6 +165,8 @@ class _Emitter:
                     self._assumption(each)
                 case ir.Warn():
                     source.add(source.call(each.give))
+                case ir.PythonCall():
+                    self._python_call(each)
                 case ir.Moves():
                     self._moves(each)
                 case ir.If():
@@ -191,6 +193,13 @@ class _Emitter:
         kind = ReplayAborted if condition.binding_time is BindingTime.VARYING else LateGuardMiss
         fails = f"not {condition.name}" if assume.expected else condition.name
         source.add(f"if {fails}: raise {source.call(kind, source.constant(assume.reason))}")
+
+    def _python_call(self, call: ir.PythonCall) -> None:
+        source, value = self.source, self.source.value
+        types = [(listed(map(value, x.type.shape)), value(x.type.dtype)) for x in call.outputs]
+        given = listed(map(value, call.operands)), listed(f"(({a}), {b})" for a, b in types)
+        result = source.call(call.function, *[f"[{each}]" for each in given])
+        source.assign([each.name for each in call.outputs], result)
 
     def _moves(self, moves: ir.Moves) -> None:
         targets, values = [], []

@@ -25,6 +25,8 @@ from jitloom._engine.errors import CompileError
 
 _API = "Py_IncRef Py_DecRef PyDict_Next PyList_New PyList_SetItem"
 _TP_TRAVERSE = 71
+_PARTS = str, tuple
+"""Of a dict, what a guard may read without inspecting it: its keys, and a tensor's strides."""
 _HAS_VERSIONS = sys.version_info < (3, 13)
 """Whether every change gives a dict a new version (PEP 509), which spares reading its items."""
 _get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
@@ -60,7 +62,8 @@ class Fingerprint:
                 reached.update(addresses)
                 self.is_valid &= traverse >= 0
             if issubclass(kind, dict):
-                pinned += filter(_is_plain_data, chain(dict.keys(each), dict.values(each)))
+                parts = chain(dict.keys(each), dict.values(each))
+                pinned += [x for x in parts if isinstance(x, _PARTS) and _is_plain_data(x)]
         wanted = array("q", map(id, results))
         pinned += (derived := [each for each in results if type(each) is frozenset])
         self.is_valid &= reached.union(map(id, derived)).issuperset(wanted)
@@ -77,7 +80,9 @@ class Fingerprint:
 
 
 def _is_plain_data(value: object) -> bool:
-    return all(map(_is_plain_data, value)) if isinstance(value, tuple) else is_constant(value)
+    if isinstance(value, tuple):
+        return all(map(_is_plain_data, value))
+    return type(value) in (str, int) or (not isinstance(value, dict) and is_constant(value))
 
 
 def _parts(value: Any) -> list[tuple[int, list[Any]]]:

@@ -310,7 +310,7 @@ class _Topology:
         self.recomputed: set[int] = set()
         """The calls that a later flush had to compute again, and so are now stored."""
         self.tiering = Tiering(pending) if is_run and len(calls) >= MIN_CALLS else None
-        self.earlier_sizes: list[list[int]] = []
+        self.earlier_sizes = self.tiering.earlier_sizes if self.tiering else []
         """Of runs as regions, so that the first whole plan has symbols for the sizes that vary."""
         self.wholes: BoundedCache[Any, _Whole] = BoundedCache(16)
         self.sequences: BoundedCache[Any, tuple[list[Step], Dropped]] = BoundedCache(4)

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.runtime.call_sites import Site
 from jitloom._engine.runtime.pending import PendingGraph
+from jitloom._engine.runtime.subgraphs import side_vector
 from jitloom._engine.runtime.value import (
     EXPANSION,
     MAX_VIRTUAL_DEPTH,
@@ -194,6 +195,10 @@ class FlushSite:
     def __init__(self) -> None:
         self.changes = 0
         """How many new graphs there have been since it was last steady."""
+        self.newest: tuple[object, list[int]] | None = None
+        """The wiring and the sizes of the last new graph."""
+        self.first_end = 0
+        """Until the second graph, the serial of the first one's last call."""
         self.latest: object = None
         self.streak = 0
         self.recomputed: set[Hashable] = set()
@@ -230,7 +235,16 @@ class Tiering:
     def __init__(self, pending: PendingGraph) -> None:
         calls, place = pending.calls, pending.calls[-1].site
         self.site = site = _SITES.get(place) or _SITES.put(place, FlushSite())
-        site.changes += 1
+        self.earlier_sizes: list[list[int]] = []
+        """Of the site's last graph, if that had other layouts only, as a cache has at first."""
+        if site.newest is not None and site.newest[0] == pending.wiring:
+            self.earlier_sizes, site.newest = [site.newest[1]], None
+        else:
+            # A second graph that starts with the first's views, as a cache of slices does, is
+            # unlike the later ones.
+            site.changes += calls[0].serial >= site.first_end
+            site.first_end = 0 if site.newest or site.changes > 1 else calls[-1].serial
+            site.newest = pending.wiring, side_vector(pending)
         is_loop = len(calls) > CALLS_PER_ARRAY * sum(map(is_held, pending.leaves))
         self._runs, self._identity = 0, object()
         self._is_possible = len(calls) <= MAX_CALLS

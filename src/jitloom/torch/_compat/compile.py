@@ -243,7 +243,9 @@ class _PyTorch(FrontEnd):
     view_info = frozenset(
         ("_view", "_alias_set", "_layout", "_parts", "_counts_writes", "_is_on_host")
     )
-    metadata = Metadata(metadata, set_metadata, ("_layout", "is_meta", "_is_on_host"))
+    metadata = Metadata(
+        metadata, set_metadata, ("_layout", "_storage.stored.device", "_is_on_host")
+    )
     attach, links = staticmethod(attach), staticmethod(links)
     signature, merge_view_info = staticmethod(signature), staticmethod(merge_view_info)
     tracks_by_default, note_replay = False, staticmethod(note_replay)

@@ -4,7 +4,8 @@
  * A task is one split of one matrix's rows. */
 
 #define SUM_BLOCK 64 /* the rows that are summed before the total is touched, which bounds the error */
-#define PREFETCH_ROWS 16
+#define PREFETCH_ROWS 32
+#define MAX_MEMBERS 4
 
 /* The arguments are the result, the vectors, the matrices, and the numbers below, in this order. */
 typedef struct {
@@ -49,14 +50,26 @@ INLINE void row_dots(const index_t *args, index_t begin, index_t end, void *scra
     }
 }
 
-INLINE void add_rows(const int vectors, const real *from, index_t pitch, const real *weights, index_t count, int prefetches, real *to) {
-    vec sums[4] = {0};
-    for (index_t n = 0; n < count; n++, from += pitch)
+/* `members` vectors at once, so that memory is never idle while a block is read again. */
+INLINE void add_rows(const int members, const int vectors, const task_t *t, const real *from, const real *weights, index_t count, real *to) {
+    vec sums[MAX_MEMBERS][TILE_VECTORS] = {0};
+    for (index_t n = 0; n < count; n++, from += t->pitch)
         UNROLLED for (int v = 0; v < vectors; v++) {
-            if (prefetches) __builtin_prefetch(from + PREFETCH_ROWS * pitch + v * LANES);
-            sums[v] = FMA(load_f32(from + v * LANES), splat_f32(weights[n]), sums[v]);
+            __builtin_prefetch(from + PREFETCH_ROWS * t->pitch + v * LANES);
+            const vec x = load_f32(from + v * LANES);
+            UNROLLED for (int m = 0; m < members; m++) sums[m][v] = FMA(x, splat_f32(weights[m * t->rows + n]), sums[m][v]);
         }
-    UNROLLED for (int v = 0; v < vectors; v++) store_f32(to + v * LANES, load_f32(to + v * LANES) + sums[v]);
+    UNROLLED for (int m = 0; m < members; m++, to += t->width)
+        UNROLLED for (int v = 0; v < vectors; v++) store_f32(to + v * LANES, load_f32(to + v * LANES) + sums[m][v]);
+}
+
+INLINE void add_block(const int members, const task_t *t, index_t row, index_t member, real *result) {
+    const real *weights = t->vectors + (t->batch * t->group + member) * t->rows + row, *from = t->matrix + row * t->pitch;
+    const index_t count = index_minimum(SUM_BLOCK, t->last - row);
+    index_t k = 0;
+    result += member * t->width;
+    for (; k + TILE_VECTORS * LANES <= t->width; k += TILE_VECTORS * LANES) add_rows(members, TILE_VECTORS, t, from + k, weights, count, result + k);
+    for (; k < t->width; k += LANES) add_rows(members, 1, t, from + k, weights, count, result + k);
 }
 
 /* result[split][batch][vector][column] = vectors[batch][vector][row] * matrix[batch][row][column] */
@@ -65,12 +78,11 @@ INLINE void row_sums(const index_t *args, index_t begin, index_t end, void *scra
         const task_t t = task_at(args, number);
         real *const result = __builtin_memset(t.result + number * t.group * t.width, 0, t.group * t.width * sizeof(real));
         for (index_t row = t.first; row < t.last; row += SUM_BLOCK)
-            for (index_t n = 0; n < t.group; n++) {
-                const real *weights = t.vectors + (t.batch * t.group + n) * t.rows + row, *from = t.matrix + row * t.pitch;
-                const index_t count = index_minimum(SUM_BLOCK, t.last - row);
-                index_t k = 0;
-                for (; k + 4 * LANES <= t.width; k += 4 * LANES) add_rows(4, from + k, t.pitch, weights, count, !n, result + n * t.width + k);
-                for (; k < t.width; k += LANES) add_rows(1, from + k, t.pitch, weights, count, !n, result + n * t.width + k);
+            for (index_t n = 0; n < t.group; n += MAX_MEMBERS) {
+                if (t.group - n == 1) add_block(1, &t, row, n, result);
+                else if (t.group - n == 2) add_block(2, &t, row, n, result);
+                else if (t.group - n == 3) add_block(3, &t, row, n, result);
+                else add_block(MAX_MEMBERS, &t, row, n, result);
             }
     }
 }

@@ -25,7 +25,7 @@ from jitloom._engine.ir.reindex import IndexMap, ReindexReduce, index_map
 
 MIN_FIXED_ROWS, MAX_WIDTH = 128, 512
 MIN_TASKS, MAX_SPLITS = 16, 4
-WORK_PER_ELEMENT = 4
+WORK_PER_ELEMENT = 8
 """A decoder's weights have pushed its cache out to main memory."""
 
 
