@@ -178,7 +178,7 @@ def _gradients(
     return dict(zip(reached, launch.tensors(results), strict=True))
 
 
-@torch.enable_grad()  # type: ignore[no-untyped-call]
+@torch.enable_grad()
 def _gradients_in_pytorch(
     ctx: Any,
     inputs: dict[int, torch.Tensor],
