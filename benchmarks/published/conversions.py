@@ -32,7 +32,7 @@ def converted(row, suffix):
     return str(folder / f"model.{suffix}")
 
 
-def _traceable(row):
+def traceable(row):
     """A module from tensors to one tensor, and its inputs."""
     import torch
 
@@ -54,14 +54,14 @@ def _traceable(row):
 def _write_onnx(row, path):
     import torch
 
-    torch.onnx.export(*_traceable(row), path, input_names=list(row.inputs()), verbose=False)
+    torch.onnx.export(*traceable(row), path, input_names=list(row.inputs()), verbose=False)
 
 
 def _write_openvino(row, path):
     import openvino
     import torch
 
-    model = openvino.convert_model(torch.export.export(*_traceable(row)))
+    model = openvino.convert_model(torch.export.export(*traceable(row)))
     model.reshape({n: list(x.shape) for n, x in enumerate(row.inputs().values())})
     openvino.save_model(model, path, compress_to_fp16=False)
 
