@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.published.conversions import traceable, converted
+from benchmarks.published.conversions import converted, traceable
 from benchmarks.published.rows import FLOAT32_ROWS
 from benchmarks.published.runtimes import _threads
 
@@ -30,7 +30,9 @@ def export(row, path):
     model, inputs = traceable(row)
     axes = {0: "batch", 1: "length"} if row.input == "input_ids" else {0: "batch"}
     names, start = list(row.inputs()), time.perf_counter()
-    torch.onnx.export(model, inputs, path, input_names=names, dynamic_axes=dict.fromkeys(names, axes))
+    torch.onnx.export(
+        model, inputs, path, input_names=names, dynamic_axes=dict.fromkeys(names, axes)
+    )
     return time.perf_counter() - start
 
 

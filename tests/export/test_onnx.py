@@ -111,6 +111,7 @@ FUNCTIONS = {
     "rows": lambda x, n: (x.cumsum(0), x.cumprod(1), x.sqrt().argsort(1, descending=True)[0]),
     "numbers": lambda x, n: (x * x.shape[0] ** -0.5, x.shape[0] // 2, x[: n[0].item()]),
     "adaptive": lambda x, n: nn.AdaptiveAvgPool2d((2, 3))(x[None, None]),
+    "einops": lambda x, n: jt.einops.reduce(x, "b (h d) -> h b", "max", h=5),
     "gradient": lambda x, n: jt.grad(nn.softmax(x @ x.t(), 1)[:, 0].sum(), x),
 }
 

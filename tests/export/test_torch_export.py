@@ -136,6 +136,19 @@ def test_a_loaded_module_trains_as_the_original_and_saves_again():
         loaded.eval()
 
 
+def test_a_loaded_trace_keeps_its_layers_and_any_resolution_in_onnx(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.GroupNorm(2, 4), nn.Upsample(scale_factor=2))
+    loaded, path = (
+        reloaded(torch.jit.trace(model, x := torch.randn(1, 3, 8, 8))),
+        tmp_path / "m.onnx",
+    )
+    torch.onnx.export(loaded, x, path, input_names=["x"], dynamic_axes={"x": {0: "batch"}})
+    session, x = Session(path), torch.randn(2, 3, 21, 6)
+    assert {"Conv", "InstanceNormalization", "Resize"} <= set(session.ops)
+    assert session.dims("x")[0] == "batch"
+    assert_close(session(x.numpy()), leaves(model(x)))
+
+
 def test_a_script_is_saved_for_its_first_call():
     scripted = pickle.loads(pickle.dumps(torch.jit.script(nn.Linear(2, 3))))
     with pytest.raises(RuntimeError, match="inputs are not known"):

@@ -20,7 +20,9 @@ def first(result):
 def assert_all_agree(model, examples):
     """It is saved for the first of the keyword `examples`, with a dynamic batch and length."""
     batch, length = torch.export.dims("batch", "length")
-    shapes = {k: {0: batch, 1: length} if x.ndim == 2 else {0: batch} for k, x in examples[0].items()}
+    shapes = {
+        k: {0: batch, 1: length} if x.ndim == 2 else {0: batch} for k, x in examples[0].items()
+    }
     torch.export.save(torch.export.export(model, (), examples[0], dynamic_shapes=shapes), "m.pt2")
     jt.export("m.pt2", "m.onnx")
     loaded, session = torch.export.load("m.pt2").module(), onnxruntime.InferenceSession("m.onnx")
@@ -29,7 +31,9 @@ def assert_all_agree(model, examples):
             wanted, saved = first(model(**inputs)).numpy(), first(loaded(**inputs)).numpy()
         exported = session.run(None, {name: x.numpy() for name, x in inputs.items()})[0]
         for found in saved, exported:
-            np.testing.assert_allclose(found, wanted, 1e-3, 1e-4 * np.abs(wanted).max(), strict=True)
+            np.testing.assert_allclose(
+                found, wanted, 1e-3, 1e-4 * np.abs(wanted).max(), strict=True
+            )
 
 
 @pytest.mark.parametrize("name", ["microsoft/resnet-50", "sentence-transformers/all-MiniLM-L6-v2"])

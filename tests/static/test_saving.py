@@ -328,6 +328,17 @@ def test_a_shape_that_is_all_it_uses_of_an_op(tmp_path):
     assert [loaded(jt.ones(size)) for size in (5, 3, 2, 1)] == [3, 1, 0, 0]
 
 
+def test_a_declared_gradient_has_its_higher_derivatives(tmp_path):
+    def derivatives(function, x):
+        found = [function(x)]
+        for _ in range(3):
+            found.append(jt.grad(found[-1].sum(), x))
+        return values(found)
+
+    loaded, x = reloaded(lambda x: x.sigmoid(), tmp_path, InputSpec([None])), jt.array(UP)
+    assert_same(derivatives(loaded, x), derivatives(jt.sigmoid, x))
+
+
 def test_a_function_that_takes_a_gradient(tmp_path):
     loaded = reloaded(lambda x: jt.grad((x * x * x).sum(), x), tmp_path, InputSpec([None]))
     x = jt.array(UP)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from jitloom._capture.function import ConversionError
 from jitloom._capture.serialize.file_format import Arrays
 from jitloom._capture.serialize.reader import SavedProgram
 from jitloom._capture.spec import InputSpec
+from jitloom._engine.errors import ShapeError
 
 Operand = tuple[str, Any]
 """("variable", n), ("stopped", n), which is the same here, or ("value", a Python number)."""
@@ -64,6 +65,18 @@ class ExportedModel:
     def names(self) -> set[str]:
         """Of the inputs and outputs, which are all distinct."""
         return {each.name for each in self.inputs} | {each.name for each in self.outputs}
+
+    def with_axis_names(self, names: Mapping[str, Mapping[int, str]]) -> ExportedModel:
+        """`names` are by input and axis, and each must be for a dynamic extent."""
+        inputs = []
+        for each in self.inputs:
+            shape = list(each.spec.named_shape)
+            for axis, name in names.get(each.name, {}).items():
+                if isinstance(shape[axis], int):
+                    raise ShapeError(f"Axis {axis} of {each.name} is fixed at {shape[axis]}.")
+                shape[axis] = name
+            inputs.append(each._replace(spec=InputSpec(shape, each.spec.dtype)))
+        return replace(self, inputs=inputs)
 
     @classmethod
     def of(

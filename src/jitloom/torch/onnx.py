@@ -91,6 +91,7 @@ def export(
     `dynamo=False` sets the mode that `training` names, and takes a last dict in `args` as keywords.
     """
     # They need the optional `onnx` package, or `nn`, which takes a while to import.
+    from jitloom._capture.serialize.loaded import LoadedModule  # noqa: PLC0415
     from jitloom._interop.exporting import exported  # noqa: PLC0415
     from jitloom._interop.onnx.writer import OnnxModel  # noqa: PLC0415
     from jitloom.torch._compat.compile import PYTORCH  # noqa: PLC0415
@@ -98,13 +99,13 @@ def export(
 
     _refuse_others(others, operator_export_type)
     names, axes = [input_names or (), output_names or ()], _by_axis(dynamic_axes or {})
-    signature = None
-    if isinstance(model, ExportedProgram):
-        model = model.module()
-    else:
+    model, signature = model.module() if isinstance(model, ExportedProgram) else model, None
+    if not isinstance(model, LoadedModule):  # which has its inputs, and its layers by name
         signature = _signature(model, args, kwargs or {}, dynamo, dynamic_shapes, names[0], axes)
     with _exporting("onnx"), _in_mode(model, TrainingMode.PRESERVE if dynamo else training):
         found = exported(model, signature, PYTORCH, *names)
+    if signature is None:
+        found = found.with_axis_names(axes)
     for name in axes.keys() - found.names:
         warnings.warn(f"dynamic_axes names {name!r}, which is no input or output.", stacklevel=2)
     built = OnnxModel(found, opset_version, output_axes=axes)

@@ -37,6 +37,7 @@ from jitloom._capture.interpreter.source import (
     is_ours,
 )
 from jitloom._capture.program.guards import Source
+from jitloom._capture.program.numbers import numbers_in
 from jitloom._capture.tracer.control_flow import split
 from jitloom._capture.tracer.trace import Trace
 from jitloom._capture.tracer.values import (
@@ -138,6 +139,8 @@ def _call_function(trace: Trace, function: Any, args: Any, keywords: dict[str, A
         trace.env.guard_object(function)
         return made
     is_cached = type(function) is attributes.CACHED
+    if is_cached and trace.recorder.is_for_saving and numbers_in((*args, *keywords.values())):
+        return trace.call(trace.env.wrap_root(function.__wrapped__, name), *args, **keywords)
     if is_cached or vars(function).get(CONSTANT_MARK):
         made = memoised.call_in_guards(trace, function, args, keywords)
         if made is not MISSING:

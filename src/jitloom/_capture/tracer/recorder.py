@@ -102,12 +102,7 @@ class BlockBuilder:
             return "the call"
         callees = self.frames[self.frames.index(frame) + 1 :] if self.is_for_saving else []
         op = next(
-            (
-                x.code.co_name
-                for x in callees
-                if x.code.co_name.isidentifier() and x.code.co_name[0] != "_"
-            ),
-            None,
+            (x.function.__qualname__ for x in callees if "._" not in x.function.__module__), None
         )
         return f"{frame.code.co_filename}:{frame.line}" + (f", in {op}" if op else "")
 

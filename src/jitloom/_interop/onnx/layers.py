@@ -16,6 +16,7 @@ from jitloom._capture.serialize.layers import LAYERS, Input, Layer
 from jitloom._engine.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64, DType
 from jitloom._interop.onnx.elementwise import apply, where
 from jitloom._interop.onnx.graph import Graph, Size, Value
+from jitloom._interop.onnx.host import calculate
 
 Ints = tuple[int, ...]
 Sliding = tuple[Ints, Ints, Ints]
@@ -32,10 +33,13 @@ class Layers:
         """The operands of each `linear`, which a recurrence takes over."""
         self._dtype, self._shape = FLOAT32, list[Size]()
         """Of the result of the layer at hand."""
+        self._input_shape = list[Size]()
 
     def emit(
-        self, layer: Layer, inputs: Sequence[Value], dtype: DType, shape: list[Size]
+        self, layer: Layer, inputs: Sequence[Value], dtype: DType, shapes: Sequence[list[Size]]
     ) -> list[Value] | None:
+        """`shapes` are those of the first input and of the result."""
+        self._input_shape, shape = shapes
         floats = {each.dtype for each in inputs if each.dtype.is_float and each.dims}
         is_usual = floats == {dtype} and dtype in (FLOAT32, FLOAT16) and inputs[0].dtype is dtype
         if layer.name not in LAYERS or not (is_usual or layer.name in _MOVE_ONLY):
@@ -144,8 +148,10 @@ class Layers:
         self, x: Value, shape: Ints, mode: str, align: str, ratios: Any, antialias: Any, _: Any
     ) -> Any:
         """Nearest pixels only for whole factors, since runtimes round others differently."""
-        sides = zip(ratios or [None] * len(shape), x.dims[2:], shape, strict=False)
-        pairs: Any = [ratio or (old, new) for ratio, old, new in sides]
+        sides = zip(
+            ratios or [None] * len(shape), self._input_shape[2:], self._shape[2:], strict=False
+        )
+        pairs: Any = [ratio or self._ratio(old, new) for ratio, old, new in sides]
         if antialias or len(x.dims) != len(shape) + 2 or len(shape) != 2 or self.g.opset < 13:
             return None
         is_whole = all(type(a) is type(b) is int and b > 0 and b % a == 0 for a, b in pairs)
@@ -160,30 +166,39 @@ class Layers:
             return self.g.op("Resize", x, None, scales, mode=mode, **how)
         return self.g.op("Resize", x, None, None, self.g.vector(self._shape), mode=mode, **how)
 
+    def _ratio(self, old: Size, new: Size) -> tuple[Size, Size]:
+        """In ints, if a dynamic extent is a whole multiple of the other."""
+        factors = range(1, 9) if isinstance(old, Value) else ()
+        return next(
+            ((1, k) for k in factors if calculate(self.g, "mul", old, k) is new), (old, new)
+        )
+
     # Normalisation
 
     def batch_norm(
         self, x: Value, weight: Any, bias: Any, mean: Value, var: Value, eps: Any
     ) -> Any:
-        if not _fit(x.dims[1:2], eps, weight, bias, mean, var):
+        if not _fit(mean.dims, eps, weight, bias, var):
             return None
         affine = self._parameter(weight, mean.dims, 1), self._parameter(bias, mean.dims, 0)
         return self.g.op("BatchNormalization", x, *affine, mean, var, epsilon=float(eps))
 
     def layer_norm(self, x: Value, weight: Any, bias: Any, eps: Any, shape: Ints) -> Value | None:
-        if self.g.opset < 17 or not _fit(dims := x.dims[-len(shape) :], eps, weight, bias):
+        if self.g.opset < 17 or not _fit(
+            dims := (weight if _has_axes(weight) else x).dims[-len(shape) :], eps, weight, bias
+        ):
             return None
         affine = self._parameter(weight, dims, 1), self._parameter(bias, dims, 0)
         return self.g.op("LayerNormalization", x, *affine, axis=-len(shape), epsilon=float(eps))
 
     def instance_norm(self, x: Value, weight: Any, bias: Any, eps: Any) -> Value | None:
-        if not _fit(dims := x.dims[1:2], eps, weight, bias):
+        if not _fit(dims := weight.dims if _has_axes(weight) else x.dims[1:2], eps, weight, bias):
             return None
         affine = self._parameter(weight, dims, 1), self._parameter(bias, dims, 0)
         return self.g.op("InstanceNormalization", x, *affine, epsilon=float(eps))
 
     def group_norm(self, x: Value, weight: Any, bias: Any, eps: Any, groups: int) -> Value | None:
-        if not _fit(x.dims[1:2], eps, weight, bias):
+        if not _fit(weight.dims if _has_axes(weight) else x.dims[1:2], eps, weight, bias):
             return None
         g, plain = self.g, [self._parameter(None, [groups], default) for default in (1, 0)]
         grouped = g.op("Reshape", x, g.constant([0, groups, -1]))
@@ -346,6 +361,10 @@ class Layers:
 
 def _are_constant(*operands: Any) -> bool:
     return not any(isinstance(each, Value) for each in operands)
+
+
+def _has_axes(operand: Any) -> bool:
+    return isinstance(operand, Value) and bool(operand.dims)
 
 
 def _fit(dims: Sequence[Any], eps: Any, *parameters: Any) -> bool:

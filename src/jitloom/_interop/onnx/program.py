@@ -255,11 +255,10 @@ class _Translator:
             self._input(x, node, indexer) for x, node in zip(operands, general.inputs, strict=True)
         ]
         outputs = None
-        if function.layer is not None and general.outputs:
+        if function.layer is not None and general.inputs and general.outputs:
             first = general.outputs[0]
-            outputs = self.layers.emit(
-                function.layer, inputs, first.dtype, indexer.shape(first.extents)
-            )
+            shapes = [indexer.shape(each.extents) for each in (*general.inputs[:1], first)]
+            outputs = self.layers.emit(function.layer, inputs, first.dtype, shapes)
         if outputs is None:
             outputs = self._by_primitives(self._grouped(function), inputs, sizes)
         for output, node in zip(outputs, general.outputs, strict=True):

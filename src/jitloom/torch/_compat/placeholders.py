@@ -91,7 +91,6 @@ PLACEHOLDERS = {
         "ColwiseParallel RowwiseParallel SequenceParallel parallelize_module"
     ),
     "distributed.tensor.placement_types": "_StridedShard",
-    "export": "Dim ExportedProgram export load save",
     "futures": "Future collect_all wait_all",
     "fx": (
         "Graph GraphModule Interpreter Node Proxy Tracer Transformer replace_pattern "
@@ -104,18 +103,15 @@ PLACEHOLDERS = {
     "fx.proxy": "Proxy",
     "hub": "help list load",
     "jit": (
-        "Error Future RecursiveScriptModule ScriptFunction TopLevelTracedModule TracerWarning "
-        "freeze load optimize_for_inference save trace_module"
+        "Error Future RecursiveScriptModule TopLevelTracedModule TracerWarning freeze "
+        "optimize_for_inference trace_module"
     ),
     "multiprocessing": "spawn start_processes",
     "nn.attention.flex_attention": "AuxRequest",
     "nn.parallel": "gather parallel_apply replicate scatter",
     "nn.parallel.scatter_gather": "gather scatter scatter_kwargs",
     "nn.quantized": "FloatFunctional",
-    "onnx": (
-        "OnnxExporterError OperatorExportTypes.ONNX TrainingMode.EVAL export "
-        "@register_custom_op_symbolic()"
-    ),
+    "onnx": "OnnxExporterError @register_custom_op_symbolic()",
     "onnx.symbolic_helper": "@parse_args()",
     "onnx.symbolic_opset11": "",
     "quantization": (

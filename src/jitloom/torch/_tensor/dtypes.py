@@ -168,18 +168,23 @@ def can_cast(from_: dtype, to: dtype) -> bool:
     return from_._category <= to._category
 
 
+@pure
+def _float_limits(name: str) -> tuple[int, int, float, float, float, float]:
+    import ml_dtypes  # noqa: PLC0415 - a third of NumPy's own import time
+
+    facts: Any = ml_dtypes.finfo(np.dtype(name))  # type: ignore[no-untyped-call]
+    eps, least, greatest, tiny = map(float, (facts.eps, facts.min, facts.max, facts.tiny))
+    return int(facts.bits), int(facts.precision), eps, least, greatest, tiny
+
+
 class finfo:  # noqa: N801
     def __init__(self, type: dtype | None = None) -> None:
-        import ml_dtypes  # noqa: PLC0415 - a third of NumPy's own import time
-
         given = as_dtype(type or DEFAULT.dtype)
         if not (given.is_floating_point or given.is_complex):
             raise DTypeError(f"finfo takes a floating-point dtype, but got {type}.")
         name = (given.to_real() if given.is_complex else given)._name
-        facts: Any = ml_dtypes.finfo(np.dtype(name))  # type: ignore[no-untyped-call]
-        self.bits, self.dtype, self.resolution = facts.bits, name, 10.0**-facts.precision
-        self.eps, self.max, self.min = float(facts.eps), float(facts.max), float(facts.min)
-        self.tiny = self.smallest_normal = float(facts.tiny)
+        self.bits, digits, self.eps, self.min, self.max, self.tiny = _float_limits(name)
+        self.dtype, self.resolution, self.smallest_normal = name, 10.0**-digits, self.tiny
 
     def __repr__(self) -> str:
         names = "resolution", "min", "max", "eps", "smallest_normal", "tiny"

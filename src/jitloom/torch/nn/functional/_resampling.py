@@ -108,8 +108,12 @@ def interpolate(
         if len(factors) != len(old):
             raise ValueError(f"interpolate got scale_factor={factors} for {list(input.shape)}.")
         factors = [*map(float, factors)]
-        size = [math.floor(extent * factor) for extent, factor in zip(old, factors, strict=True)]
-        if not recompute_scale_factor and not align_corners and min(size) > 0:
+        are_whole = all(
+            factor.is_integer() for factor in factors
+        )  # then a dynamic size stays exact
+        pairs = zip(old, factors, strict=True)
+        size = [n * int(factor) if are_whole else math.floor(n * factor) for n, factor in pairs]
+        if not (are_whole or recompute_scale_factor or align_corners) and min(size) > 0:
             ratios = tuple(map(_spacing, factors, old, size))
             if mode == "nearest" and any(ratios) and _snaps_to_whole_factors(input, size):
                 sides = zip(ratios, old, size, strict=True)
