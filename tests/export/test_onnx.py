@@ -111,7 +111,6 @@ FUNCTIONS = {
     "rows": lambda x, n: (x.cumsum(0), x.cumprod(1), x.sqrt().argsort(1, descending=True)[0]),
     "numbers": lambda x, n: (x * x.shape[0] ** -0.5, x.shape[0] // 2, x[: n[0].item()]),
     "adaptive": lambda x, n: nn.AdaptiveAvgPool2d((2, 3))(x[None, None]),
-    "einops": lambda x, n: jt.einops.reduce(x, "b (h d) -> h b", "max", h=5),
     "gradient": lambda x, n: jt.grad(nn.softmax(x @ x.t(), 1)[:, 0].sum(), x),
 }
 
@@ -121,6 +120,14 @@ def test_primitives(path, rng, name):
     session = exported(FUNCTIONS[name], path, InputSpec([None, 5]), InputSpec([3], "int32"))
     for rows in 7, 4, 2, 1:
         assert_agree(session, FUNCTIONS[name], floats(rng, rows, 5), np.int32([2, 0, 4]))
+
+
+def test_a_library_with_caches_of_shapes(path, rng):
+    def pooled(x):
+        return jt.einops.reduce(x, "b (h d) -> h b", "max", h=2)
+
+    pooled(jt.ones(2, 4))  # its first call registers the class of the array
+    assert_agree(exported(pooled, path, InputSpec([None, 4])), pooled, floats(rng, 3, 4))
 
 
 def halved(x):

@@ -16,6 +16,7 @@ from jitloom._engine.errors import ShapeError
 from jitloom._engine.layers.joining import join
 from jitloom._engine.ops import creation, indexing, manipulation, products, shapes, sorting
 from jitloom._engine.ops.indexing import WHOLE
+from jitloom._engine.purity import intrinsic
 from jitloom._engine.tensor.base import TensorBase
 from jitloom._jittor.arguments import (
     Dims,
@@ -44,11 +45,17 @@ def _pieces(x: V, axis: int, entries: Iterable[Any]) -> list[V]:
     return [record(indexing.select, x, key=(*before, entry, *after)) for entry in entries]
 
 
+@intrinsic
+def _has_zero(extents: tuple[int, ...]) -> bool:
+    """A capture's dynamic extents do not count, or each reshape would become a branch."""
+    return any(type(each) is int and each == 0 for each in extents)
+
+
 class Shaping(Casts[V]):
     def reshape(x: VarLike[V], *shape: Any) -> V:
         """The same elements in another shape. One extent may be -1."""
         x, extents = as_var(x), spread_ints("reshape", shape)
-        if 0 in extents and extents.count(-1) == 1:  # any extent would do, and Jittor takes 0
+        if _has_zero(extents) and extents.count(-1) == 1:  # any extent would do, and Jittor takes 0
             extents = tuple([0 if each == -1 else each for each in extents])
         return record(shapes.reshape, x, shape=extents)
 
