@@ -105,6 +105,56 @@ def test_built_in_and_written_out_attention_is_fused(form, rng):
     compare(form, [*operands(rng), seen_keys(rng)])
 
 
+def written_out_in_16_bits(q, k, v, seen):
+    logits = scores(q, k) + (~seen).to(q.dtype) * torch.finfo(torch.float16).min
+    return dropout(logits.softmax(-1, dtype=torch.float32).to(q.dtype), 0.1) @ v
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "widths"),
+    [
+        (builtin, torch.bfloat16, (20, 70)),
+        (builtin, torch.bfloat16, (20, 7)),
+        (builtin, torch.float16, (20, 70)),
+        (filled, torch.bfloat16, (20, 70)),
+        (written_out_in_16_bits, torch.bfloat16, (20, 70)),
+        (in_other_layouts, torch.bfloat16, (20, 70)),
+        (grouped_with_dropout, torch.bfloat16, (20, 70)),
+    ],
+    ids=lambda each: getattr(each, "__name__", str(each)),
+)
+def test_16_bit_attention_is_fused_and_as_near_to_float32(form, dtype, widths, rng):
+    arrays, seen = operands(rng, width=widths[0], value_width=widths[1]), seen_keys(rng)
+    seen[..., 0] = True
+
+    def results(device, computed_in):
+        with jt.flag_scope(device=device):
+            torch.manual_seed(0)
+            seed, *leaves = (torch.tensor(x).to(dtype).to(computed_in) for x in arrays)
+            jt.sync_all()
+            found = [form(*(x.requires_grad_() for x in leaves), torch.tensor(seen))]
+            found += torch.autograd.grad(found[0], leaves, seed)
+            assert device != "cpu" or fused_calls(*found) == BOTH
+            jt.sync_all()
+            return [x.detach().float().numpy() for x in found]
+
+    runs = ("cpu", dtype), ("reference", dtype), ("reference", torch.float32)
+    for fused, unfused, exact in zip(*(results(*each) for each in runs), strict=True):
+        assert np.linalg.norm(fused - exact) < 1.2 * np.linalg.norm(unfused - exact)
+
+
+@pytest.mark.parametrize("operand", range(3))
+@pytest.mark.parametrize("column", [0, 1])
+def test_a_masked_bfloat16_infinity_spreads_as_it_would_unfused(operand, column, rng):
+    arrays, found = operands(rng, value_width=70)[1:], []
+    arrays[operand][0, 0, -1, column] = math.inf
+    for device in ("cpu", "reference"):
+        with jt.flag_scope(device=device), np.errstate(all="ignore"):
+            q, k, v = (torch.tensor(x).bfloat16() for x in arrays)
+            found.append(builtin(q, k, v, is_causal=True).isfinite().numpy())
+    np.testing.assert_array_equal(*found)
+
+
 @pytest.mark.parametrize("form", [builtin, added], ids=lambda form: form.__name__)
 @pytest.mark.parametrize("poison", [math.inf, math.nan, 1e30])
 @pytest.mark.parametrize("operand", range(4))

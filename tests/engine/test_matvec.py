@@ -49,6 +49,23 @@ def test_against_the_reference_device(attend, sizes):
     np.testing.assert_allclose(result.tolist(), wanted, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("attend", [built_in, written_out])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_cache_is_read_where_it_lies(attend, dtype):
+    def attended():
+        arrays = [x.to(dtype) for x in operands(1, 9, 3, 1, 131, 64, (0, 1, 2, 3))]
+        jt.sync([x.as_var() for x in arrays])
+        return attend(*arrays).float()
+
+    with jt.flag_scope(device="reference"):
+        wanted = attended().tolist()
+    result = attended()
+    plan = jt.explain(result.as_var())
+    assert sum("BatchedMatvec" in str(each.library_call) for each in plan.kernels) == 2
+    assert plan.temporary_bytes < 3 * 131 * 64 * 2
+    np.testing.assert_allclose(result.tolist(), wanted, atol=2e-3)
+
+
 def test_one_plan_serves_every_length():
     rng, plans = np.random.default_rng(0), []
     for length in (5, 6, 7, 17, 64, 65, 300):

@@ -3,7 +3,10 @@
  * A tile holds the scores of up to BLOCK_KEYS keys and a block of TILE_N queries, as [key][query].
  * Each lane has a query of its own, so a row's statistics need no sum across lanes, and the keys
  * and values are the micro-kernel's lhs, which is read where it lies. Generated functions change
- * a tile's elements in place. No sum's order depends on how tasks are divided among threads. */
+ * a tile's elements in place. No sum's order depends on how tasks are divided among threads.
+ *
+ * With a K_GROUP of 2 the matrices are bfloat16, and each `real` of a row holds two neighbouring
+ * columns. Weights are then rounded to bfloat16 as they are multiplied. */
 
 #define TILE (BLOCK_KEYS * TILE_N)
 #define MAX_PRODUCTS 3
@@ -28,7 +31,7 @@ INLINE void apply(tile_map_t map, real *tiles, place_t at) {
     if (map.function) map.function(map.args, tiles, at.batch, at.block, at.queries, at.first, at.keys);
 }
 
-/* A row for each query or each key. `rows` and `columns` are one axis each. */
+/* A row for each query or each key. `rows` and `columns` are one axis each, and count `real`s. */
 typedef struct { const real *data; axes_t batch, rows, columns; } matrix_t;
 #define STRIDE(axes) ((axes).pairs[1])
 
@@ -42,6 +45,8 @@ INLINE const real *row_of(const matrix_t *matrix, index_t batch, index_t row) {
     return matrix->data + offset_at(matrix->batch, batch) + row * STRIDE(matrix->rows);
 }
 
+INLINE index_t width_of(const matrix_t *matrix) { return matrix->columns.size * K_GROUP; }
+
 /* Up to a vector of elements, and then zeros. */
 INLINE vec load_strided(const real *from, index_t stride, index_t count) {
     if (stride == 1) return count >= WIDTH ? load_f32(from) : load_masked_f32(from, tail_mask(count));
@@ -51,7 +56,7 @@ INLINE vec load_strided(const real *from, index_t stride, index_t count) {
 }
 
 /* The elements of scratch memory that a block's rows take, packed in either order. */
-INLINE index_t panel_size(const matrix_t *matrix) { return ceil_div(matrix->columns.size, TILE_N) * TILE_N * TILE_N; }
+INLINE index_t panel_size(const matrix_t *matrix) { return ceil_div(width_of(matrix), TILE_N) * TILE_N * TILE_N; }
 
 /* result[row][column] = result * scale[column] + lhs[row][k] * panel[k][column]; without a scale, only the product. */
 typedef struct {
@@ -63,11 +68,11 @@ typedef struct {
 } product_t;
 
 INLINE void multiply_rows(const int rows, const int vectors, const product_t *p, index_t first) {
-    const index_t count = p->rows - first, k_stride = p->k_stride;
-    const real *row[TILE_M];
+    const index_t count = p->rows - first, k_stride = p->k_stride * K_GROUP;
+    const factor_t *row[TILE_M];
     vec acc[TILE_M][TILE_VECTORS];
     UNROLLED for (int r = 0; r < rows; r++) {
-        row[r] = p->lhs + (first + index_minimum(r, count - 1)) * p->row_stride;
+        row[r] = (const factor_t *)(p->lhs + (first + index_minimum(r, count - 1)) * p->row_stride);
         UNROLLED for (int v = 0; v < vectors; v++) acc[r][v] = (vec){0};
     }
     const vec *panel = (const vec *)p->panel, *const end = panel + p->steps * TILE_VECTORS;
@@ -82,7 +87,7 @@ INLINE void multiply_rows(const int rows, const int vectors, const product_t *p,
     real *to = p->result + first * pitch;
     UNROLLED for (int r = 0; r < rows; r++, to += pitch) {
         if (r == rows - 1 && r >= count) break;
-        if (scale) UNROLLED for (int v = 0; v < vectors; v++) acc[r][v] = FMA(((unaligned_vec *)to)[v], scale[v], acc[r][v]);
+        if (scale) UNROLLED for (int v = 0; v < vectors; v++) acc[r][v] = FMA_f32(((unaligned_vec *)to)[v], scale[v], acc[r][v]);
         UNROLLED for (int v = 0; v < vectors; v++) ((unaligned_vec *)to)[v] = acc[r][v];
     }
 }
@@ -107,11 +112,75 @@ static void dot_keys(const matrix_t *keys, const real *panel, real *tile, place_
     multiply(&p, at.queries);
 }
 
+#if K_GROUP == 1
 /* sums[column][query] = sums * scale[query] + values[key][column] * tile[key][query] */
 static void sum_over_keys(const matrix_t *values, const real *tile, const vec *scale, real *sums, place_t at) {
     const product_t p = {row_of(values, at.batch, at.first), values->columns.size, STRIDE(values->columns), at.keys, STRIDE(values->rows), tile, (const real *)scale, sums, TILE_N};
     multiply(&p, at.queries);
 }
+
+/* to[step][column], for TILE_N columns from `column` on and `count` rows from `first` on. */
+static void pack_rows(const matrix_t *matrix, index_t batch, index_t first, index_t count, index_t column, vec *to) {
+    const index_t pitch = STRIDE(matrix->rows), stride = STRIDE(matrix->columns), left = matrix->columns.size - column;
+    const real *rows = row_of(matrix, batch, first) + column * stride;
+    for (index_t n = 0; n < index_minimum(left, TILE_N); n += WIDTH, to++)
+        for (index_t row = 0; row < count; row++) to[row * TILE_VECTORS] = load_strided(rows + row * pitch + n * stride, stride, left - n);
+}
+
+/* A tile as the lhs of a sum over its queries. */
+INLINE const real *steps_of_queries(const real *tile, real *room, place_t at) { return tile; }
+#else
+typedef u16_t halves __attribute__((vector_size(sizeof(vec))));
+#define INTERLEAVED(lane, first) (first) + (lane), (first) + (lane) + LANES
+#define INTERLEAVED_PAIR(lane, first) (first) + (lane), (first) + (lane) + 2 * LANES
+
+/* `a` and then `b`, rounded. Subnormals may become zeros, as they do in the product anyway. */
+INLINE halves narrowed(vec a, vec b) {
+#if LANES == 16
+    halves both;
+    __asm__("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(a), "v"(b));
+    return both;
+#else
+    return (union { u16 each[2]; halves both; }){{encode_bf16(a), encode_bf16(b)}}.both;
+#endif
+}
+
+static void pack_rows(const matrix_t *matrix, index_t batch, index_t first, index_t count, index_t column, vec *to) {
+    const index_t pitch = STRIDE(matrix->rows), left = matrix->columns.size - column / 2;
+    const real *rows = row_of(matrix, batch, first) + column / 2;
+    for (index_t n = 0; n < index_minimum(left, TILE_N / 2); n += WIDTH, to += 2)
+        for (index_t row = 0; row < count; row += 2) {
+            const halves a = (halves)load_strided(rows + row * pitch + n, 1, left - n);
+            const halves b = row + 1 < count ? (halves)load_strided(rows + (row + 1) * pitch + n, 1, left - n) : (halves){0};
+            to[row / 2 * TILE_VECTORS] = (vec)SHUFFLE(halves, a, b, OVER_LANES(INTERLEAVED_PAIR, 0));
+            to[row / 2 * TILE_VECTORS + 1] = (vec)SHUFFLE(halves, a, b, OVER_LANES(INTERLEAVED_PAIR, LANES));
+        }
+}
+
+static void sum_over_keys(const matrix_t *values, const real *tile, const vec *scale, real *sums, place_t at) {
+    vec weights[BLOCK_KEYS / 2 * TILE_VECTORS], lhs[BLOCK_KEYS / 2 * TILE_VECTORS];
+    EACH_VECTOR(v, at)
+        for (index_t key = 0; key < at.keys; key += 2) {
+            const vec *x = (const vec *)tile + key * TILE_VECTORS + v;
+            const halves both = narrowed(*x, key + 1 < at.keys ? x[TILE_VECTORS] : (vec){0});
+            weights[key / 2 * TILE_VECTORS + v] = (vec)SHUFFLE(halves, both, both, OVER_LANES(INTERLEAVED, 0));
+        }
+    for (index_t n = 0; n < width_of(values); n += TILE_N) {
+        pack_rows(values, at.batch, at.first, at.keys, n, lhs);
+        const product_t p = {(real *)lhs, index_minimum(TILE_N, width_of(values) - n), 1, ceil_div(at.keys, 2), TILE_N, (real *)weights, (const real *)scale, sums + n * TILE_N, TILE_N};
+        multiply(&p, at.queries);
+    }
+}
+
+static const real *steps_of_queries(const real *tile, real *room, place_t at) {
+    for (index_t v = 0; v * WIDTH < at.queries; v += 2) {
+        const b8 first = tail_mask(at.queries - v * WIDTH), second = tail_mask(at.queries - (v + 1) * WIDTH);
+        for (index_t n = v; n < at.keys * TILE_VECTORS; n += TILE_VECTORS)
+            ((halves *)room)[n / 2] = narrowed((vec)(((const b8 *)tile)[n] & first), (vec)(((const b8 *)tile)[n + 1] & second));
+    }
+    return room;
+}
+#endif
 
 /* panel[column][query], from a block's rows. */
 static void pack_transposed(const matrix_t *matrix, real *panel, place_t at) {
@@ -146,7 +215,11 @@ static real magnitude(const matrix_t *matrix, index_t batch, index_t first, inde
     vec most = {0};
     for (; count--; row += pitch) {
         vec in_row = {0};
-        for (index_t n = 0; n < columns; n += WIDTH) in_row = maximum_f32(abs_f32(load_strided(row + n * stride, stride, columns - n)), in_row);
+        for (index_t n = 0; n < columns; n += WIDTH) {
+            const vec x = load_strided(row + n * stride, stride, columns - n);
+            in_row = maximum_f32(abs_f32(x), in_row); /* a pair's first half only adds to its second */
+            if (K_GROUP == 2) in_row = maximum_f32(abs_f32((vec)((u32)x << 16)), in_row);
+        }
         most = maximum_f32(in_row, most);
     }
     vec all = most;
@@ -158,7 +231,7 @@ INLINE real magnitude_of_keys(const matrix_t *matrix, index_t batch) { return ma
 INLINE real magnitude_of_block(const matrix_t *matrix, place_t at) { return magnitude(matrix, at.batch, at.block * TILE_N, at.queries); }
 
 /* More than any dot product of these queries with keys of that magnitude, or else not finite. */
-INLINE real dot_bound(const matrix_t *queries, real keys, place_t at) { return magnitude_of_block(queries, at) * keys * (2 * queries->columns.size); }
+INLINE real dot_bound(const matrix_t *queries, real keys, place_t at) { return magnitude_of_block(queries, at) * keys * (2 * width_of(queries)); }
 
 INLINE b8 live_lanes(place_t at, index_t v) { return tail_mask(at.queries - v * WIDTH); }
 
@@ -217,7 +290,7 @@ static void exponentiate(real *tile, place_t at, vec *maxima, vec *totals, vec *
             total += *x = exp_f32(*x - shift);
         }
         scale[v] = exp_f32(scale[v] - shift);
-        totals[v] = FMA(totals[v], scale[v], total);
+        totals[v] = FMA_f32(totals[v], scale[v], total);
     }
 }
 
@@ -240,7 +313,7 @@ INLINE void attention(const index_t *args, index_t begin, index_t end, void *scr
     args += 4;
     const matrix_t queries = read_matrix(&args), keys = read_matrix(&args), values = read_matrix(&args);
     const tile_map_t logits = read_map(&args), ceiling = read_map(&args), gain = read_map(&args);
-    const index_t rows = queries.rows.size, length = keys.rows.size, width = values.columns.size;
+    const index_t rows = queries.rows.size, length = keys.rows.size, width = width_of(&values);
     const index_t steps = ceil_div(length, BLOCK_KEYS);
     real *const tile = scratch, *const panel = tile + TILE + TILE_N, *const sums = panel + panel_size(&queries);
     real key_magnitude;
@@ -357,28 +430,25 @@ INLINE void attention_correction(const index_t *args, index_t begin, index_t end
  * One over the queries is [batch][split][key][column], with its columns padded to whole vectors. */
 typedef struct { real *result; index_t tile, is_over_keys; matrix_t matrix; real *panels; } gradient_t;
 
-INLINE index_t padded_width(const gradient_t *gradient) { return ceil_div(gradient->matrix.columns.size, WIDTH) * WIDTH; }
+INLINE index_t padded_width(const gradient_t *gradient) { return ceil_div(width_of(&gradient->matrix), WIDTH) * WIDTH; }
 
-/* Clears the sums over the keys, or packs the block's rows as panels[panel][query][column]. */
+/* Clears the sums over the keys, or packs the block's rows as panels[panel][step][column]. */
 static void start_block(const gradient_t *gradient, place_t at) {
-    const matrix_t *matrix = &gradient->matrix;
-    const index_t columns = matrix->columns.size, pitch = STRIDE(matrix->rows), stride = STRIDE(matrix->columns);
+    const index_t columns = width_of(&gradient->matrix);
     vec *const panels = (vec *)gradient->panels;
     if (gradient->is_over_keys) {
         EACH_VECTOR(v, at) for (index_t n = 0; n < columns; n++) panels[n * TILE_VECTORS + v] = (vec){0};
         return;
     }
-    const real *rows = row_of(matrix, at.batch, at.block * TILE_N);
-    for (index_t n = 0; n < columns; n += WIDTH) {
-        vec *to = panels + (n / TILE_N * TILE_N * TILE_N + n % TILE_N) / WIDTH;
-        for (index_t query = 0; query < at.queries; query++) to[query * TILE_VECTORS] = load_strided(rows + query * pitch + n * stride, stride, columns - n);
-    }
+    for (index_t n = 0; n < columns; n += TILE_N) pack_rows(&gradient->matrix, at.batch, at.block * TILE_N, at.queries, n, panels + n * TILE_VECTORS);
 }
 
 static void sum_over_queries(const gradient_t *gradient, const real *tile, const vec *ones, real *sums, place_t at) {
     const index_t pitch = padded_width(gradient);
+    vec room[BLOCK_KEYS * TILE_VECTORS / 2];
+    const real *const lhs = steps_of_queries(tile, (real *)room, at);
     for (index_t n = 0; n < pitch; n += TILE_N) {
-        const product_t p = {tile, at.keys, TILE_N, at.queries, 1, gradient->panels + n * TILE_N, (const real *)ones, sums + at.first * pitch + n, pitch};
+        const product_t p = {lhs, at.keys, TILE_N / K_GROUP, ceil_div(at.queries, K_GROUP), 1, gradient->panels + n * TILE_N, (const real *)ones, sums + at.first * pitch + n, pitch};
         multiply(&p, pitch - n);
     }
 }
@@ -436,7 +506,7 @@ INLINE void attention_gradient(const index_t *args, index_t begin, index_t end, 
                 }
             }
             for (const gradient_t *each = gradients; each < last; each++)
-                if (each->is_over_keys) unpack_transposed(each->panels, rows, each->matrix.columns.size, each->result, at);
+                if (each->is_over_keys) unpack_transposed(each->panels, rows, width_of(&each->matrix), each->result, at);
         }
     }
 }

@@ -21,6 +21,7 @@ from jitloom._engine.backends.cpu.launch import (
     tile_n,
     vector_prelude,
 )
+from jitloom._engine.backends.cpu.microkernels import MicroKernel, select_microkernel
 from jitloom._engine.backends.kernel_cache import NAME, KernelSource
 from jitloom._engine.compiler import terms
 from jitloom._engine.compiler.codegen.simd import write_tile_map
@@ -29,7 +30,7 @@ from jitloom._engine.compiler.graph_passes.attention import (
     Attention,
     WeightedSum,
     find_attention,
-    view_map,
+    views_under,
 )
 from jitloom._engine.compiler.graph_passes.contraction import Factor
 from jitloom._engine.compiler.graph_passes.layout import Layouts
@@ -39,14 +40,16 @@ from jitloom._engine.compiler.terms import Buffer, Substitution, Term
 from jitloom._engine.ir.algebra import (
     ceildiv,
     coordinates,
+    floordiv,
     indices,
+    mod,
     ravel,
     split_axes,
     substitute,
     unravel,
 )
 from jitloom._engine.ir.autodiff import Projection
-from jitloom._engine.ir.dtypes import FLOAT32
+from jitloom._engine.ir.dtypes import FLOAT32, DType
 from jitloom._engine.ir.elementwise import as_node, where
 from jitloom._engine.ir.expr import (
     Axis,
@@ -91,6 +94,7 @@ class FusedAttention(LibraryCall):
     """A function of attention.h. Projections give the results after the first."""
 
     function: str
+    kernel: MicroKernel
     arguments: tuple[Word, ...]
     extras: tuple[ArrayType, ...]
     tasks: Index
@@ -111,7 +115,7 @@ class FusedAttention(LibraryCall):
 
         arguments = list(map(resolved, self.arguments))
         return Launch(
-            float_tiles_source("attention.h", self.function),
+            float_tiles_source("attention.h", self.function, self.kernel),
             arguments,
             self.tasks,
             self.multiplications,
@@ -119,10 +123,12 @@ class FusedAttention(LibraryCall):
 
 
 @cache
-def float_tiles_source(file: str, function: str) -> KernelSource:
+def float_tiles_source(
+    file: str, function: str, kernel: MicroKernel | DType = FLOAT32, **macros: str
+) -> KernelSource:
     prelude = vector_prelude(instruction_set().lanes, "cpu/vector_math.h")
-    prelude += microkernel_prelude(FLOAT32, BLOCK_KEYS=BLOCK_KEYS)
-    prelude += defines(element="f32_t", vec_bits="i32")
+    prelude += microkernel_prelude(kernel, BLOCK_KEYS=BLOCK_KEYS)
+    prelude += defines(element="f32_t", vec_bits="i32", **macros)
     prelude += "#define TYPED(op) op##_f32\n#undef UNROLLED\n"  # tiles.h has its own
     return calling(function, prelude + header("cpu/tiles.h", f"cpu/{file}"))
 
@@ -148,6 +154,15 @@ def _suits(attention: Attention) -> bool:
 def _widths(attention: Attention) -> list[Axis]:
     """Of the products of the backward pass."""
     return [dot.width for dot in attention.dots] + [each.width for each in attention.gradients]
+
+
+def _microkernel(attention: Attention) -> MicroKernel:
+    """The one for 16-bit pairs, if the host has it and no row ends in half of a pair."""
+    dtype, widths = attention.factor_dtype, [*_widths(attention), attention.output.width]
+    kernel = select_microkernel(dtype, dtype, FLOAT32)
+    if kernel.lhs is dtype and all(as_size(x.extent) % kernel.k_group == 0 for x in widths):
+        return kernel
+    return select_microkernel(FLOAT32, FLOAT32, FLOAT32)
 
 
 def _results(attention: Attention, layouts: Layouts) -> Iterator[tuple[Node, Node]]:
@@ -249,6 +264,7 @@ class _Call:
 
     def __init__(self, attention: Attention, layouts: Layouts) -> None:
         self.attention, self.layouts, self.tile = attention, layouts, tile_n(FLOAT32)
+        self.kernel = _microkernel(attention)
         self.operands: list[Node] = []
         self.tiles = Buffer(FLOAT32, 3 * BLOCK_KEYS * self.tile)
         # The axes of a generated function, which bear the names of its parameters and loops.
@@ -275,23 +291,31 @@ class _Call:
         scores = self.batch.extent * self.attention.query.extent * self.attention.key.extent
         first, *extras = types
         work = scores * total(extents_of(widths))
-        call = FusedAttention(function, tuple(arguments), tuple(extras), tasks, work)
+        call = FusedAttention(function, self.kernel, tuple(arguments), tuple(extras), tasks, work)
         node = Node(call, tuple(self.operands), first)
         return [node, *(Node(Projection(n), (node,), type) for n, type in enumerate(extras))]
 
     def matrix(self, factor: Factor, row: Axis, column: Axis) -> list[Word]:
         """A `matrix_t`, of the deepest view of `factor` that has strides."""
-        views = [factor.over((*self.attention.batch, row, column)), factor]
-        while map := view_map(views[-1].node):
-            views.append(Factor(views[-1].node.args[0], map.at(views[-1].index)[0]))
-        for view in reversed(views):
+        group, views = self.kernel.k_group, list(views_under(factor, self.kernel.lhs))
+        copy = views[0].over([*(a for a in self.attention.batch if a in factor.axes), row, column])
+        copy = Factor(stored(copy.node, row_major(copy.node.type)), copy.index)
+        for view in (*reversed(views), copy):
             offset = self.layouts.offset(view.node, view.index)
             batch, finer = split_axes(self.attention.batch, [offset])
-            if form := affine(substitute(offset, finer)):
-                strides, start = form
-                address = self.address(stored(view.node, self.layouts.order(view.node)), start)
-                groups = (strided(axes, strides) for axes in (batch, [row], [column]))
-                return [address, *(word for axes in groups for word in (len(axes), *chain(*axes)))]
+            if not (form := affine(substitute(offset, finer))):
+                continue
+            strides, start = form
+            columns = strided([column], strides)
+            if group > 1:  # the kernel counts pairs
+                columns = ((floordiv(column.extent, group), 1),)
+                is_even = all(mod(n, group) == 0 for axis, n in strides.items() if axis != column)
+                if view is not copy and not (is_even and strides.get(column) == 1):
+                    continue
+                strides = {axis: floordiv(n, group) for axis, n in strides.items()}
+            address = self.address(stored(view.node, self.layouts.order(view.node)), start)
+            groups = strided(batch, strides), strided([row], strides), columns
+            return [address, *(word for axes in groups for word in (len(axes), *chain(*axes)))]
         raise AssertionError("a copy has strides")
 
     def dots(self) -> list[Word]:

@@ -1,7 +1,7 @@
 /* A batch of tall matrices, each times a few vectors, as in attention for a decoder's newest tokens.
  *
  * A matrix's rows are contiguous, and whole vectors wide. It is read once for its group of vectors.
- * A task is one split of one matrix's rows. */
+ * A task is one split of one matrix's rows. The includer gives a matrix's `stored_t`, and `load_stored`. */
 
 #define SUM_BLOCK 64 /* the rows that are summed before the total is touched, which bounds the error */
 #define PREFETCH_ROWS 32
@@ -10,13 +10,14 @@
 /* The arguments are the result, the vectors, the matrices, and the numbers below, in this order. */
 typedef struct {
     real *result;
-    const real *vectors, *matrix;
+    const real *vectors;
+    const stored_t *matrix;
     index_t group, rows, width, pitch, splits;
     index_t batch, first, last;
 } task_t;
 
 INLINE task_t task_at(const index_t *args, index_t number) {
-    task_t task = {(real *)args[0], (const real *)args[1], (const real *)args[2], args[3], args[4], args[5], args[6], args[7]};
+    task_t task = {(real *)args[0], (const real *)args[1], (const stored_t *)args[2], args[3], args[4], args[5], args[6], args[7]};
     args += 8;
     const axes_t batches = read_axes(&args);
     const index_t share = ceil_div(task.rows, task.splits * LANES) * LANES;
@@ -35,10 +36,10 @@ INLINE void row_dots(const index_t *args, index_t begin, index_t end, void *scra
                 vec sums[LANES] = {0};
                 for (index_t k = 0; k < t.width; k += LANES) {
                     const vec x = load_f32(t.vectors + n * t.width + k);
-                    const real *from = t.matrix + row * t.pitch + k;
+                    const stored_t *from = t.matrix + row * t.pitch + k;
                     UNROLLED for (int l = 0; l < LANES; l++) {
                         if (n == t.batch * t.group) __builtin_prefetch(from + PREFETCH_ROWS * t.pitch);
-                        sums[l] = FMA(load_f32(from), x, sums[l]);
+                        sums[l] = FMA(load_stored(from), x, sums[l]);
                         from += l + 1 < count ? t.pitch : 0;
                     }
                 }
@@ -51,12 +52,12 @@ INLINE void row_dots(const index_t *args, index_t begin, index_t end, void *scra
 }
 
 /* `members` vectors at once, so that memory is never idle while a block is read again. */
-INLINE void add_rows(const int members, const int vectors, const task_t *t, const real *from, const real *weights, index_t count, real *to) {
+INLINE void add_rows(const int members, const int vectors, const task_t *t, const stored_t *from, const real *weights, index_t count, real *to) {
     vec sums[MAX_MEMBERS][TILE_VECTORS] = {0};
     for (index_t n = 0; n < count; n++, from += t->pitch)
         UNROLLED for (int v = 0; v < vectors; v++) {
             __builtin_prefetch(from + PREFETCH_ROWS * t->pitch + v * LANES);
-            const vec x = load_f32(from + v * LANES);
+            const vec x = load_stored(from + v * LANES);
             UNROLLED for (int m = 0; m < members; m++) sums[m][v] = FMA(x, splat_f32(weights[m * t->rows + n]), sums[m][v]);
         }
     UNROLLED for (int m = 0; m < members; m++, to += t->width)
@@ -64,7 +65,8 @@ INLINE void add_rows(const int members, const int vectors, const task_t *t, cons
 }
 
 INLINE void add_block(const int members, const task_t *t, index_t row, index_t member, real *result) {
-    const real *weights = t->vectors + (t->batch * t->group + member) * t->rows + row, *from = t->matrix + row * t->pitch;
+    const real *weights = t->vectors + (t->batch * t->group + member) * t->rows + row;
+    const stored_t *from = t->matrix + row * t->pitch;
     const index_t count = index_minimum(SUM_BLOCK, t->last - row);
     index_t k = 0;
     result += member * t->width;

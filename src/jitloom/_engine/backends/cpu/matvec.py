@@ -9,8 +9,8 @@ from itertools import chain
 from jitloom._engine.backends.cpu.attention import MIN_QUERIES, float_tiles_source
 from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.cpu.launch import CpuLibraryCall, Launch, Strided, size_of, strided
-from jitloom._engine.compiler.codegen.writer import Shifted
-from jitloom._engine.compiler.graph_passes.attention import view_map
+from jitloom._engine.compiler.codegen.writer import STORAGE, Shifted, decoded, short_name
+from jitloom._engine.compiler.graph_passes.attention import views_under
 from jitloom._engine.compiler.graph_passes.contraction import Factor
 from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.compiler.graph_passes.simplify import plain_sum
@@ -52,9 +52,13 @@ class BatchedMatvec(CpuLibraryCall):
             *(len(self.batch), *chain(*self.batch)),
         )
         work = WORK_PER_ELEMENT * count * self.rows * self.width
-        return Launch(
-            float_tiles_source("matvec.h", self.function), arguments, count * self.splits, work
-        )
+        bits = short_name(STORAGE.get(matrices.dtype, matrices.dtype))
+        macros = {
+            "stored_t": f"{bits}_t",
+            "load_stored(p)": decoded(f"load_{bits}(p)", matrices.dtype),
+        }
+        source = float_tiles_source("matvec.h", self.function, **macros)
+        return Launch(source, arguments, count * self.splits, work)
 
 
 def batch_matvecs(graph: Graph) -> Graph:
@@ -81,11 +85,10 @@ def _sums_products(node: Node) -> IndexMap | None:
 
 def _views(node: Node, map: IndexMap) -> Iterator[Factor]:
     """Deepest first. Storing a broadcast would give each row of a linear layer its own weight."""
-    views = [Factor(node, coordinates(map.axes))]
-    while inner := view_map(views[-1].node):
-        views.append(Factor(views[-1].node.args[0], inner.at(views[-1].index)[0]))
+    views = list(views_under(Factor(node, coordinates(map.axes))))
     size = hint(views[-1].node.type.size)
-    return (view for view in reversed(views) if hint(view.node.type.size) <= size)
+    narrowest = (view for view in reversed(views) if view.node.dtype is views[-1].node.dtype)
+    return (view for view in narrowest if hint(view.node.type.size) <= size)
 
 
 def _claimed(other: Node, matrix: Factor, map: IndexMap, layouts: Layouts) -> Node | None:
@@ -124,7 +127,7 @@ def _claimed(other: Node, matrix: Factor, map: IndexMap, layouts: Layouts) -> No
         start,
         splits,
     )
-    dense = vectors.over([*batch, *group, *summed]).node
+    dense = vectors.over([*batch, *group, *summed]).node.cast(FLOAT32)
     operands = stored(dense, row_major(dense.type)), stored(matrix.node, layouts.order(matrix.node))
     space = [*([] if are_dots else [Axis("split", splits)]), *batch, *group, *own]
     result = Node(call, operands, ArrayType(extents_of(space), FLOAT32))

@@ -4,6 +4,9 @@ From a contraction that feeds a softmax, every reader is followed until it ends 
 the rows or in another contraction. What lies between becomes scalar terms at one score, so
 reshapes and the order of factors make no difference. If any other node reads a score or a weight,
 those have to be stored anyway, and nothing is matched.
+
+The logits are computed as they are written. Roundings to 16 bits after them are dropped, since an
+online softmax never sees a normalised weight. A device may round once, at each product.
 """
 
 from __future__ import annotations
@@ -14,14 +17,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from jitloom._engine.compiler import terms
-from jitloom._engine.compiler.graph_passes.contraction import Factor
+from jitloom._engine.compiler.graph_passes.contraction import Factor, is_widening
 from jitloom._engine.compiler.graph_passes.simplify import plain_sum
-from jitloom._engine.compiler.terms import Apply, Buffer, Load, Substitution, Term, make
+from jitloom._engine.compiler.terms import Apply, Buffer, Literal, Load, Substitution, Term, make
 from jitloom._engine.ir.algebra import coordinates, indices, ravel, recombine, substitute, unravel
-from jitloom._engine.ir.dtypes import BOOL, FLOAT32
+from jitloom._engine.ir.dtypes import BOOL, FLOAT32, DType
 from jitloom._engine.ir.elementwise import (
     ADD,
     CAST,
@@ -105,6 +109,8 @@ class Attention:
     can_skip: bool
     """Whether there is a mask, the logits are monotonic in the scores, and all weights vanish
     with the exponential."""
+    factor_dtype: DType
+    """The 16-bit type that every factor of every product was widened from, or else float32."""
 
     @property
     def zeroes_masked_rows(self) -> bool:
@@ -161,6 +167,20 @@ def view_map(node: Node) -> IndexMap | None:
     if isinstance(node.primitive, Reindex) and len(node.args) == 1 and not node.primitive.map.mask:
         return node.primitive.map
     return None
+
+
+def views_under(factor: Factor, dtype: DType | None = None) -> Iterator[Factor]:
+    """The same values through each view and widening beneath `factor`: all, or those in `dtype`."""
+    while True:
+        node = factor.node
+        if dtype in (None, node.dtype):
+            yield factor
+        if map := view_map(node):
+            factor = Factor(node.args[0], map.at(factor.index)[0])
+        elif node.primitive is CAST and is_widening(node.args[0].dtype, node.dtype):
+            factor = Factor(node.args[0], factor.index)
+        else:
+            return
 
 
 def _is_contraction(node: Node) -> bool:
@@ -233,6 +253,28 @@ def _reads(term: Term, loads: Iterable[Term]) -> bool:
 
 def _replaced(term: Term, given: dict[Term, Term]) -> Term:
     return Substitution({}, given=given).term(term)
+
+
+def _unrounded(term: Term, kept: set[Term], inner: Iterable[Term]) -> Term:
+    """`term` with float32 for 16 bits, except where it is `kept` or reads none of the `inner`."""
+
+    @cache
+    def widened(x: Term) -> Term:
+        dtype = x.dtype.working if x.dtype.is_float else x.dtype
+        if isinstance(x, Literal):
+            return terms.literal(x.constant.value, dtype)
+        if x in kept or not isinstance(x, Apply) or not _reads(x, inner):
+            return terms.cast(x, dtype)
+        args = tuple(map(widened, x.args))
+        return terms.cast(args[0], dtype) if x.op is CAST else make(Apply, dtype, args, x.op)
+
+    return widened(term)
+
+
+def _narrow_dtype(products: Iterable[Node]) -> DType:
+    factors = (Factor(x, coordinates(indices(*x.extents))) for each in products for x in each.args)
+    first, *others = {list(views_under(factor))[-1].node.dtype for factor in factors}
+    return FLOAT32 if others else first
 
 
 def _is_monotonic(term: Term, x: Term) -> bool:
@@ -388,6 +430,11 @@ class _Matcher:
         maxima = tuple([row for row in rows if row.op == "maximum"])
         _require(len(maxima) in (1, 2))
         logits = maxima[0].operand
+        kept = set(terms.terms_under([maxima[-1].operand]))
+        scores = self.term(self.scores, self.points[self.scores])
+        exact = [scores, *(x for x, at in self.operands.items() if _is_contraction(at.node))]
+        rows = [x._replace(operand=_unrounded(x.operand, kept, exact)) for x in rows]
+        sums = [x._replace(weights=_unrounded(x.weights, kept, exact)) for x in sums]
         is_masked = _apply(EQ, maxima[0].term, terms.literal(-math.inf, FLOAT32))
         _require(len(maxima) == 1 or maxima[1].operand is _apply(WHERE, is_masked, _ZERO, logits))
         exponential = _apply(EXP, _apply(SUB, maxima[-1].operand, maxima[-1].term))
@@ -395,7 +442,7 @@ class _Matcher:
         total, *corrections = (row for row in rows if row not in maxima)
         _require(total.operand is exponential and all(x.op == "add" for x in (total, *corrections)))
 
-        dots = [self._dot(self.term(self.scores, self.points[self.scores]))]
+        dots = [self._dot(scores)]
         softmax = Counter([("times", exponential), ("over", total.term)])
         softmax.update([("unless", is_masked)] * (len(maxima) - 1))
         inner = [dots[0].term, *(row.term for row in rows)]
@@ -430,6 +477,8 @@ class _Matcher:
             self._vanishes(each.weights, exponential, dots) for each in (output, *gradients)
         )
         batch = tuple([axis for axis in self.axes if axis not in (self.query, self.key)])
+        contractions = [self.operands[dot.term].node for dot in dots]
+        contractions += [each.result.node for each in sums if each.result]
         found = Attention(
             batch,
             self.query,
@@ -444,6 +493,7 @@ class _Matcher:
             corrections[0] if corrections else None,
             gradients,
             can_skip,
+            _narrow_dtype(each.args[0] for each in contractions),
         )
         self._check_order(found)
         return found
