@@ -12,7 +12,6 @@
  * HAS_ZERO, HAS_MINIMUM   Whether the rhs is (code - zero) * scale, or code * scale + minimum. */
 
 #define COLUMNS (PANEL_VECTORS * LANES)
-#define PREFETCHED_COLUMNS (2 * LANES)
 #define FLOAT_STEPS 256
 #define ALL_LANES _Pragma("GCC unroll 16")
 #define HAS_SHIFT (HAS_ZERO || HAS_MINIMUM)
@@ -34,6 +33,7 @@ typedef struct {
     const i32_t *lhs_sums; /* of each group; without a zero or a minimum, times -CODE_OFFSET */
     matrices_t rhs, scales, shifts;
     index_t groups_per_scale;
+    index_t lead, last_column; /* of prefetching: how many columns ahead, and where it stops */
     u32 shift[FIELDS], mask[FIELDS], bias[FIELDS];
 } product_t;
 
@@ -55,7 +55,7 @@ INLINE void read_product(const index_t *args, product_t *p) {
     p->lhs = (const char *)args[7], p->lhs_scales = (const f32_t *)args[8], p->lhs_sums = (const i32_t *)args[9];
     args += 10;
     p->rhs = read_matrices(&args), p->scales = read_matrices(&args), p->shifts = read_matrices(&args);
-    p->groups_per_scale = *args++;
+    p->groups_per_scale = *args++, p->lead = COLUMNS, p->last_column = p->output.columns;
     for (int f = 0; IS_PACKED && f < FIELDS; f++, args += 3) {
         const u64_t given = *(const i64_t *)args[0], shift = given < 8 ? given : 8;
         p->shift[f] = splat_u32(shift);
@@ -72,9 +72,10 @@ INLINE void read_product(const index_t *args, product_t *p) {
 #define UNZIP_QUADS(lane, half) (lane) / 4 * 8 + 4 * (half) + (lane) % 4
 #define SHUFFLED(a, b, HOW, is_second) ((is_second) ? SHUFFLE(i32, a, b, OVER_LANES(HOW, 1)) : SHUFFLE(i32, a, b, OVER_LANES(HOW, 0)))
 
-/* square[w] gets word w of `count` columns. Those that follow are prefetched, in the order of memory. */
-INLINE void transpose_words(const u8_t *from, index_t pitch, index_t count, index_t word, u32 *square) {
-    const u8_t *ahead = from + PREFETCHED_COLUMNS * pitch + 4 * word * LANES;
+/* square[w] gets word w of the columns from n on. Later ones are prefetched, in the order of memory. */
+INLINE void transpose_words(const product_t *p, const u8_t *from, index_t pitch, index_t n, index_t word, u32 *square) {
+    const index_t count = p->output.columns - n, lead = n + p->lead < p->last_column ? p->lead : 0;
+    const u8_t *ahead = from + lead * pitch + 4 * word * LANES;
     u32 lines[LANES];
     from += 4 * word;
     ALL_LANES EACH_LANE(LANES) {
@@ -97,7 +98,7 @@ INLINE void transpose_words(const u8_t *from, index_t pitch, index_t count, inde
 
 INLINE void load_square(const product_t *p, index_t b, index_t n, index_t word, u32 *square) {
     const u8_t *from = (const u8_t *)p->rhs.data + b * p->rhs.batch + n * p->rhs.column;
-    if (IS_K_MAJOR) return transpose_words(from, p->rhs.column, p->output.columns - n, word, square);
+    if (IS_K_MAJOR) return transpose_words(p, from, p->rhs.column, n, word, square);
     for (int l = 0; l < LANES; l++) {
         u32 joined = {0};
         UNROLLED for (int i = 0; i < 4; i++) {
@@ -138,7 +139,7 @@ INLINE void load_by_group(const product_t *p, matrices_t each, const int size, f
     for (uindex_t g = 0, own = 0; g < p->groups; own++) {
         u32 bits = {0};
         if (each.k == 1) {
-            if (own % (per_word * LANES) == 0) transpose_words(from, size * each.column, count, own / per_word, square);
+            if (own % (per_word * LANES) == 0) transpose_words(p, from, size * each.column, n, own / per_word, square);
             bits = square[own / per_word % LANES] >> (int)(own % per_word * 8 * size);
         } else {
             u32_t gathered[LANES] = {0};
@@ -244,6 +245,9 @@ INLINE void quantized_gemv(const index_t *args, index_t begin, index_t end, void
     for (index_t task = begin; task < end; task++) {
         const index_t b = task / across, n0 = task % across * p.block_n;
         const index_t width = index_minimum(p.block_n, p.output.columns - n0);
+        const char *first = (const char *)p.rhs.data + b * p.rhs.batch + n0 * p.rhs.column;
+        for (index_t at = 0; IS_K_MAJOR && at < LANES * p.bytes; at += 64) __builtin_prefetch(first + at);
+        p.lead = LANES, p.last_column = n0 + width;
         for (index_t n = 0; n < width; n += LANES) {
             load_groups(&p, b, n0 + n, groups);
             block[n / LANES] = multiply_row(&p, b, n0 + n, groups);
