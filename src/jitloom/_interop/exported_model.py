@@ -112,6 +112,14 @@ class ExportedModel:
         )
 
 
+def walk(block: Sequence[Any]) -> Iterator[Any]:
+    """Each instruction, those in branches and loops included."""
+    for each in block:
+        yield each
+        if each[0] in ("if", "loop"):
+            yield from walk((*each[2], *each[3]))
+
+
 def _inputs(name: str, wanted: Any) -> Iterator[Input]:
     match wanted:
         case "array", spec, variable, extents:

@@ -12,7 +12,10 @@ from jitloom._capture.front_end import FrontEnd
 from jitloom._capture.serialize import reader, writer
 from jitloom._interop.exported_model import ExportedModel
 
-WRITERS = {".onnx": "jitloom._interop.onnx.writer:write"}
+WRITERS = {
+    ".onnx": "jitloom._interop.onnx.writer:write",
+    ".so": "jitloom._interop.native.writer:write",
+}
 """Each is called as `write(model, path, **options)`, and writes all or nothing."""
 
 

@@ -18,6 +18,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_argument(
         "--external-data", action="store_true", help="put ONNX's weights beside the file"
     )
+    options.add_argument(
+        "--instruction-set",
+        metavar="NAME",
+        help="of a library, such as avx2; by default this host's",
+    )
+    options.add_argument(
+        "--specialize",
+        nargs="+",
+        type=_extents,
+        metavar="NAME=SIZE,...",
+        help="extents for which a library gets kernels of their own",
+    )
+
+
+def _extents(text: str) -> dict[str, int]:
+    pairs = (each.partition("=") for each in text.split(","))
+    try:
+        return {name: int(size) for name, _, size in pairs}
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like batch=1,tokens=16") from None
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -246,7 +246,9 @@ RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 
 def size_classes(sizes: Sequence[int]) -> list[int]:
     """The engine has no symbols for -1, 0 and 1, and one symbol is of one sign."""
-    return [max(min(size, 2), -2) for size in sizes]
+    return [
+        2 if size >= 2 else -2 if size <= -2 else size for size in sizes
+    ]  # no guard on a symbol
 
 
 def validate_variant(variant: Any) -> None:

@@ -13,7 +13,7 @@ from jitloom._capture.function import ConversionError
 from jitloom._capture.serialize.stages import Call, Stage
 from jitloom._engine.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, dtype_named
 from jitloom._engine.ir.node import Node
-from jitloom._interop.exported_model import ExportedModel, Operand
+from jitloom._interop.exported_model import ExportedModel, Operand, walk
 from jitloom._interop.onnx import host
 from jitloom._interop.onnx.elementwise import apply
 from jitloom._interop.onnx.graph import Dims, Graph, Size, UnsupportedError, Value
@@ -320,15 +320,8 @@ def _variables(operands: Any) -> list[int]:
     return [content for how, content in operands if how != "value"]
 
 
-def _walk(block: Sequence[Any]) -> Iterator[Any]:
-    for each in block:
-        yield each
-        if each[0] in ("if", "loop"):
-            yield from _walk((*each[2], *each[3]))
-
-
 def _reads(block: Sequence[Any]) -> Iterator[int]:
-    for each in _walk(block):
+    for each in walk(block):
         match each:
             case "stage", *_, stage:
                 yield from (*stage.inputs, *stage.sizes)
@@ -342,7 +335,7 @@ def _reads(block: Sequence[Any]) -> Iterator[int]:
 
 def _writes(block: Sequence[Any]) -> Iterator[tuple[int, bool]]:
     """Each with whether it is a phi."""
-    for each in _walk(block):
+    for each in walk(block):
         match each:
             case "stage", *_, stage:
                 yield from ((target, False) for target in stage.outputs)

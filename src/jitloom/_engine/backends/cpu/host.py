@@ -37,8 +37,22 @@ NEON = InstructionSet("neon", 4, 32, ())
 BASELINE = InstructionSet("baseline", 4, 16, ())
 
 
+_chosen: list[InstructionSet] = []
+
+
 @cache
 def instruction_set() -> InstructionSet:
+    """The one that plans are made for."""
+    return _chosen[0] if _chosen else host_instruction_set()
+
+
+def cross_compile_for(target: InstructionSet) -> None:
+    """For the whole of a process that has made no plan yet, since much is cached."""
+    _chosen.append(target)
+    assert instruction_set() is target
+
+
+def host_instruction_set() -> InstructionSet:
     """Kernels name their features rather than say "native", so a cache can serve several hosts."""
     if platform.machine().lower() in ("aarch64", "arm64"):
         return NEON

@@ -184,6 +184,14 @@ static const int64_t *command_at(const int64_t *first, int64_t number) {
 /* A fork's arguments, and those that the runner adds: the commands that follow it, and their times. */
 typedef struct { int64_t commands, *shard_slot, slots_to_end, *first, *frame, *times; progress_t *progress; } fork_t;
 
+/* Completes a fork's `count` arguments, and skips its commands, which start at `buffer`. */
+static const int64_t *enter_fork(int64_t *args, int64_t count, const int64_t *buffer, const int64_t *frame, int64_t *times, progress_t *progress) {
+    const int64_t added[] = {(int64_t)buffer, (int64_t)frame, times ? (int64_t)(times + progress->commands_begun) : 0, (int64_t)progress};
+    memcpy(args + count, added, sizeof added);
+    progress->commands_begun += args[0];
+    return command_at(buffer, args[0]);
+}
+
 /* A task runs a whole loop for one shard, on its own copy of the frame and its cursors. */
 static void run_shards(const int64_t *fork_args, int64_t begin, int64_t end, void *scratch) {
     fork_t fork;
@@ -202,6 +210,7 @@ static void run_shards(const int64_t *fork_args, int64_t begin, int64_t end, voi
             const int64_t command = own.commands_begun++, started = times ? nanoseconds() : 0;
             buffer += 5;
             for (int64_t n = 0; n < count; n++, buffer += 2) args[n] = resolve(buffer, frame, &own);
+            if (!kernel) kernel = run_shards, buffer = enter_fork(args, count, buffer, frame, 0, &own);
             if (tasks > 0) kernel(args, 0, tasks, scratch);
             if (times) times[command] += nanoseconds() - started;
             if (own.commands_begun <= command) buffer = command_at(fork.first, own.commands_begun);
@@ -244,12 +253,7 @@ static void execute(const int64_t *buffer, const int64_t *frame, progress_t *pro
         buffer += 5;
         for (int64_t n = 0; n < count; n++, buffer += 2) job.args[n] = resolve(buffer, frame, progress);
         command = progress->commands_begun++;
-        if (!kernel) {
-            const int64_t added[] = {(int64_t)buffer, (int64_t)frame, times ? (int64_t)(times + command + 1) : 0, (int64_t)progress};
-            memcpy(job.args + count, added, sizeof added);
-            kernel = run_shards, buffer = command_at(buffer, job.args[0]);
-            progress->commands_begun += job.args[0];
-        }
+        if (!kernel) kernel = run_shards, buffer = enter_fork(job.args, count, buffer, frame, times, progress);
         if (tasks <= 0) continue;
         if (times) started = nanoseconds();
         if (chunks > 1) {
