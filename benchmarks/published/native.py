@@ -12,7 +12,7 @@ from pathlib import Path
 
 import jitloom as jt
 from benchmarks.published.contenders import make_runtime
-from benchmarks.published.models import load, output_of
+from benchmarks.published.models import load
 from benchmarks.published.rows import FLOAT32_ROWS
 from jitloom._engine.backends.host import find_compiler
 
@@ -29,14 +29,10 @@ def build(row, folder, specializes):
     """The batch and the count of tokens are dynamic."""
     model, inputs = load(row)
     names = ["batch", "tokens"] if row.input == "input_ids" else ["batch"]
-    specs = [jt.InputSpec([*names, *x.shape[len(names) :]], x.dtype) for x in inputs.values()]
+    specs = {k: jt.InputSpec([*names, *x.shape[len(names) :]], x.dtype) for k, x in inputs.items()}
     specialize = [dict(zip(names, row.shape, strict=False))] * specializes
-
-    def forward(*tensors):
-        return output_of(model, row, dict(zip(inputs, tensors, strict=True)))
-
     folder.mkdir(parents=True, exist_ok=True)
-    jt.export(forward, folder / "model.so", specs, specialize=specialize)
+    jt.export(model, folder / "model.so", specs, specialize=specialize)
     source, library = Path(__file__).with_suffix(".c"), folder / "model.so"
     command = [*find_compiler(), "-O2", f"-I{folder}", source, library, "-o", folder / "program"]
     subprocess.run(command, check=True)

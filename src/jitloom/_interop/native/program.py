@@ -129,7 +129,8 @@ class ProgramWriter:
             if weight.variable in self._used:
                 array, offset = weight.array, self._section.plain(weight)
                 type = f"{dtype_code(array.dtype.name)}, {array.ndim}, {integers(array.shape)}"
-                yield f"create_array(&c->at[{weight.variable}], {type}, jitloom_weights + {offset});"
+                value = self._value(("variable", weight.variable))
+                yield f"create_array(&{value}, {type}, jitloom_weights + {offset});"
 
     def _inputs(self) -> Iterator[str]:
         for n, (name, spec, variable, extents) in enumerate(self._model.inputs):

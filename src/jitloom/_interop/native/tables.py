@@ -48,7 +48,8 @@ class VariantWriter:
             f"    static const check_t checks[] = {initializer(checks)};\n"
             f"    int64_t t[{len(sizes.known) + 1}];\n{statements}"
             f"    memcpy(words, table, sizeof table);\n"
-            f"    for (int n = 0; n < {len(patches)}; n++) words[patches[n][0]] = t[patches[n][1]];\n"
+            f"    for (int n = 0; n < {len(patches)}; n++)\n"
+            "        words[patches[n][0]] = t[patches[n][1]];\n"
             f"    return checks;\n}}\n"
         )
 
