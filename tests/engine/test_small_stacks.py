@@ -83,6 +83,7 @@ def test_the_library_calls_have_small_frames_with_the_widest_vectors(monkeypatch
             winograd._source("forward", "winograd_conv", 4),
             winograd._source("gradient", "winograd_weight_grad", 4),
             gemm._source("gemm", FLOAT64),
+            gemm._source("streaming_gemm", FLOAT64),
         ]
     flags = [*(flag for flag in toolchain.FLAGS if flag != "-w"), *host.AVX512.flags, "-DLANES=16"]
     for source in sources:

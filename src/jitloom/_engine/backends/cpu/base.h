@@ -19,6 +19,31 @@ typedef double f64_t;
 typedef f32_t native_f32 __attribute__((vector_size(LANES * 4)));
 typedef f64_t native_f64 __attribute__((vector_size(LANES * 4)));
 
+#if LANES == 4
+#define OVER_LANES(f, x) f(0, x), f(1, x), f(2, x), f(3, x)
+#elif LANES == 8
+#define OVER_LANES(f, x) f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x)
+#else
+#define OVER_LANES(f, x) f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x), \
+    f(8, x), f(9, x), f(10, x), f(11, x), f(12, x), f(13, x), f(14, x), f(15, x)
+#endif
+#if defined(__clang__)
+#define SHUFFLE(BITS, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(BITS, a, b, ...) __builtin_shuffle(a, b, (BITS){__VA_ARGS__})
+#endif
+
+/* square[r][l] = a[l][r], by log2(LANES) perfect shuffles. It overwrites `a`. */
+#define ZIP(lane, half) (lane) / 2 + (lane) % 2 * LANES + (half) * LANES / 2
+#define TRANSPOSE_VECTORS(BITS, square, a)                                             \
+    _Pragma("GCC unroll 4") for (int round = 1; round < LANES; round *= 2) {           \
+        _Pragma("GCC unroll 8") for (int l = 0; l < LANES / 2; l++) {                  \
+            square[2 * l] = SHUFFLE(BITS, a[l], a[l + LANES / 2], OVER_LANES(ZIP, 0));     \
+            square[2 * l + 1] = SHUFFLE(BITS, a[l], a[l + LANES / 2], OVER_LANES(ZIP, 1)); \
+        }                                                                              \
+        _Pragma("GCC unroll 16") for (int l = 0; l < LANES; l++) a[l] = square[l];     \
+    }
+
 /* a * b + c. Contraction is switched off, so this is the only place where one rounding is saved. */
 #if !defined(__FMA__) && !defined(__aarch64__)
 #define FMA_f32(a, b, c) ((a) * (b) + (c))

@@ -31,7 +31,7 @@ from jitloom._engine.backends.cpu.microkernels import MicroKernel
 from jitloom._engine.backends.kernel_cache import KernelSource
 from jitloom._engine.compiler.codegen.writer import Shifted
 from jitloom._engine.compiler.terms import Buffer
-from jitloom._engine.ir.algebra import ceildiv, mod
+from jitloom._engine.ir.algebra import ceildiv, floordiv, maximum, minimum, mod
 from jitloom._engine.ir.elementwise import ADD
 from jitloom._engine.ir.expr import Index, hint, product
 from jitloom._engine.ir.graph import Graph
@@ -44,7 +44,8 @@ BLOCK_K = 256
 """In steps of the micro-kernel."""
 PACK_N = 64
 PACKED_M = 8
-STREAMED_M = 264
+STREAMED_M, MIN_STREAMED_M = 264, 24
+MIN_STREAMED_K = 64
 MIN_STREAMED_RUN = 16
 """In steps, of the elements of K that lie side by side in the lhs."""
 MAX_MERGED = 64
@@ -160,9 +161,9 @@ class Gemm(Prepackable):
         # Reading the rhs takes as long as some rows do.
         work = batch * (m + TILE_M * self.streams_rhs) * n * (self._steps + 8)
         if self._streams:
-            down = ceildiv(m, STREAMED_M)
+            down = self._streamed_blocks(tile)
             source = _source("streaming_gemm", self.kernel)
-            return Launch(source, [down, *operands], down * ceildiv(n, tile), work)
+            return Launch(source, [down, *operands], batch * down * ceildiv(n, tile), work)
         block_m, block_n = self._block(tile)
         variant = (PACKED_M * group, TILE_M) if self._packs_lhs else (group,)
         settings = int(self.skips_padding), block_m, block_n, int(self._packs_lhs)
@@ -175,11 +176,22 @@ class Gemm(Prepackable):
 
     @property
     def _streams(self) -> bool:
-        if self._packs_lhs or self.skips_padding or not self.lhs.k:
+        """Whether it suits streaming_gemm.h. With a small K, wide rows of results matter more."""
+        if self._packs_lhs or self.skips_padding or len(self.starts) > 2:
             return False
-        has_runs = hint(self.lhs.k[-1][0]) >= MIN_STREAMED_RUN * self.kernel.k_group
-        is_single = self.streams_rhs and len(self.starts) == 2 and not self.lhs.batch
-        return is_single and has_runs
+        has_runs = self.lhs.k and hint(self.lhs.k[-1][0]) >= MIN_STREAMED_RUN * self.kernel.k_group
+        is_deep = self.streams_rhs or hint(self._steps) >= MIN_STREAMED_K
+        return bool(has_runs and is_deep and self.rhs.free)
+
+    def _streamed_blocks(self, tile: int) -> Index:
+        """Of rows. Each reads all of the rhs, so there are more only to give every thread work."""
+        batch, m, n = self.epilogue_space
+        across, threads = hint(batch * ceildiv(n, tile)), thread_count()
+        down = least = -(-hint(m) // STREAMED_M)
+        while down * across < 4 * threads and down * across % threads:
+            down += 1
+        wanted = minimum(down, floordiv(m, MIN_STREAMED_M)) if down > least else 0
+        return maximum(ceildiv(m, STREAMED_M), wanted)
 
     @property
     def _steps(self) -> Index:

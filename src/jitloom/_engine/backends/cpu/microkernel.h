@@ -238,6 +238,15 @@ INLINE void transpose_four(const void *c0, const void *c1, const void *c2, const
     *(four *)(to + 3 * pitch) = (four){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
 }
 
+/* The same for a whole vector of runs of 32-bit steps, which start at `column_at`. */
+INLINE void transpose_square(const factor_t *from, const index_t *column_at, real *to) {
+    typedef i32_t words __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
+    words runs[LANES], square[LANES];
+    _Pragma("GCC unroll 16") for (int l = 0; l < LANES; l++) runs[l] = *(const words *)(from + column_at[l]);
+    TRANSPOSE_VECTORS(words, square, runs)
+    _Pragma("GCC unroll 16") for (int l = 0; l < LANES; l++) *(words *)(to + l * TILE_N) = square[l];
+}
+
 /* Packs `depth` elements of K and `width` columns into panels[panel][step][column], `panel_stride` from each other. */
 static void pack_block(const factor_t *from, axes_t columns, index_t n0, index_t width,
                        const index_t *k_at, index_t depth, int k_is_dense, real *panels, index_t panel_stride) {
@@ -263,11 +272,14 @@ static void pack_block(const factor_t *from, axes_t columns, index_t n0, index_t
         const index_t filled = index_minimum(TILE_N, width - n);
         real *to = panels + n / TILE_N * panel_stride;
         if (filled < TILE_N) __builtin_memset(to, 0, steps * TILE_N * sizeof(real));
+        const index_t square_columns = filled & -LANES, square_steps = k_is_dense && sizeof(real) == 4 ? depth / K_GROUP & -LANES : 0;
         index_t c = 0;
-        for (; c + 4 <= filled; c += 4) {
+        for (; c < square_columns; c += LANES)
+            for (index_t k = 0; k < square_steps; k += LANES) transpose_square(from + k_at[k * K_GROUP], column_at + n + c, to + k * TILE_N + c);
+        for (c = square_steps == steps ? square_columns : 0; c + 4 <= filled; c += 4) {
             const factor_t *c0 = from + column_at[n + c], *c1 = from + column_at[n + c + 1];
             const factor_t *c2 = from + column_at[n + c + 2], *c3 = from + column_at[n + c + 3];
-            index_t k = 0;
+            index_t k = c < square_columns ? square_steps : 0;
             for (; k_is_dense && k + 4 <= depth / K_GROUP; k += 4) {
                 const index_t at = k_at[k * K_GROUP];
                 __builtin_prefetch(from + column_at[index_minimum(n + c + 4 + k / 4 % 4, width - 1)] + at);

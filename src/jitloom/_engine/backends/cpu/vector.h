@@ -12,14 +12,6 @@ VECTOR(f32) VECTOR(f64)
 typedef i32 b8;
 typedef f32 f16, bf16;
 
-#if LANES == 4
-#define OVER_LANES(f, x) f(0, x), f(1, x), f(2, x), f(3, x)
-#elif LANES == 8
-#define OVER_LANES(f, x) f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x)
-#else
-#define OVER_LANES(f, x) f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x), \
-    f(8, x), f(9, x), f(10, x), f(11, x), f(12, x), f(13, x), f(14, x), f(15, x)
-#endif
 #define SAME(lane, x) x
 #define XOR_LANE(lane, x) lane ^ (x)
 #define AT_LANE(lane, x) ({ const int l = lane; x; })
@@ -68,11 +60,6 @@ INLINE int any_lane(b8 m) { int any = 0; EACH_LANE(LANES) any |= m[l]; return an
 #define MOVE_32(...)
 #endif
 
-#if defined(__clang__)
-#define SHUFFLE(BITS, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(BITS, a, b, ...) __builtin_shuffle(a, b, (BITS){__VA_ARGS__})
-#endif
 #define TIMES(lane, x) (lane) * (x)
 
 /* GCC compares a vector that takes two registers element by element, but not its halves. */
@@ -212,19 +199,12 @@ INLINE f32 gather_f32(const void *p, i32 at, b8 wanted) {
 #endif
 }
 
-/* square[r][l] = from[l * stride + r] for `count` lanes, by log2(LANES) perfect shuffles. */
-#define ZIP(lane, half) (lane) / 2 + (lane) % 2 * LANES + (half) * LANES / 2
+/* square[r][l] = from[l * stride + r] for `count` lanes. */
 #define TRANSPOSE(T, BITS, square, from, stride, count) {                                        \
     T a[LANES];                                                                                  \
     const T##_t *column = from;                                                                  \
     _Pragma("GCC unroll 16") EACH_LANE(LANES) a[l] = load_##T(column), column += l + 1 < count ? stride : 0; \
-    _Pragma("GCC unroll 4") for (int round = 1; round < LANES; round *= 2) {                     \
-        _Pragma("GCC unroll 8") EACH_LANE(LANES / 2) {                                           \
-            square[2 * l] = SHUFFLE(BITS, a[l], a[l + LANES / 2], OVER_LANES(ZIP, 0));           \
-            square[2 * l + 1] = SHUFFLE(BITS, a[l], a[l + LANES / 2], OVER_LANES(ZIP, 1));       \
-        }                                                                                        \
-        _Pragma("GCC unroll 16") EACH_LANE(LANES) a[l] = square[l];                              \
-    }                                                                                            \
+    TRANSPOSE_VECTORS(BITS, square, a)                                                           \
 }
 
 #define select_b8 select_i32
