@@ -496,8 +496,8 @@ class ReplaySource:
         if self._rest is not None:
             start, caller = self._rest
             before, after = (_variables(part) for part in (lines[:start], lines[start:]))
-            names = listed(sorted(before & after))
-            joint = f" return {caller}(rest, {names})", f"def rest({names}):"
+            passed = listed(sorted(before & after))
+            joint = f" return {caller}(rest, {passed})", f"def rest({passed}):"
             lines[start:start] = joint
         for number, (names, (group, _, _)) in enumerate(zip(needed, self._groups, strict=True)):
             lines.append(f"def group{number}({group.root}, lists_inspected):")

@@ -181,8 +181,8 @@ class Prepacks:
         found = _Found(identities, [0, 0] * len(self._commands), [], [], [], [])
         for number, each in enumerate(self._commands):
             source = inputs[each.input]
-            packed = type(source) is PackedMemory and each.unpack and source.prepacked.get(each.key)
-            if type(packed) is Memory:
+            forms = source.prepacked if type(source) is PackedMemory and each.unpack else None
+            if type(packed := forms and forms.get(each.key)) is Memory:
                 found.slots[2 * number] = packed.address
                 found.unread.append(each.input)
                 found.held.append(packed)
