@@ -69,7 +69,8 @@ class Fingerprint:
         self.is_valid &= reached.union(map(id, derived)).issuperset(wanted)
         api = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value for name in _API.split()]
         tables = [table.buffer_info()[0] for table in (entries, referents, wanted)]
-        words: tuple[Any, ...] = *api, _HAS_VERSIONS, id(None), len(entries) // 5, len(wanted), *tables
+        counts = len(entries) // 5, len(wanted)
+        words: list[Any] = [*api, _HAS_VERSIONS, id(None), *counts, *tables]
         self._words = (ctypes.c_int64 * len(words))(*words)
         self._root, self._held = id(root), (entries, referents, wanted, pinned)
 
