@@ -14,6 +14,7 @@ N, K, GROUPS = 37, 192, 6
 
 @pytest.fixture(autouse=True)
 def _on_the_cpu():
+    clear_plans()  # so that no size is a symbol
     with jt.flag_scope(device="cpu"):
         yield
 
@@ -23,13 +24,13 @@ def variants(result):
     return [call.variant for call in calls if isinstance(call, QuantizedGemm)]
 
 
-def check(function, *arrays, exactly=True):
+def check(function, *arrays):
     """Gives the variant of the one call. Small integers and powers of two have exact sums."""
     with jt.flag_scope(device="reference"):
         expected = function(*[jt.array(x, x.dtype.name) for x in arrays]).numpy()
     result = function(*[jt.array(x, x.dtype.name) for x in arrays])
     (variant,) = variants(result)
-    np.testing.assert_allclose(result.numpy(), expected, atol=0 if exactly else 1e-3, rtol=0)
+    np.testing.assert_array_equal(result.numpy(), expected)
     return variant
 
 
@@ -85,7 +86,6 @@ def test_floats_times_a_decoded_weight_are_exact_and_read_only_its_bytes(scheme,
     x = rng.integers(-3, 4, (rows, K)).astype("float32") + np.float32(1 / 4)
     weight = codes(rng, N, K // fields, dtype=dtype), powers(rng, N, GROUPS)
     zeros = rng.integers(0, 9, (N, GROUPS)).astype("float32")
-    clear_plans()
     variant = check(lambda x, *weight: x @ decode(*weight).t(), x, *weight, zeros)
     assert (variant.is_integer, variant.fields) == (False, fields)
 
@@ -103,7 +103,6 @@ def test_bytes_times_bytes_are_summed_in_integers(scheme, rows, groups, rng):
     def product(x, scales, *weight):
         return (by_group(x.float32(), scales) @ decode(*weight).t() + 1).abs()
 
-    clear_plans()
     assert check(product, *lhs, *weight, zeros).is_integer
 
 
@@ -167,8 +166,8 @@ a[0] = b[0] = -128
 found = jt.array(a, "int8").int32() @ jt.array(b, "int8").int32().t()
 assert "QuantizedGemm" in str(jt.explain(found))
 assert (found.numpy() == a.astype(int) @ b.T).all()
-layer, x = jt.quantize(jt.nn.Linear(96, 21), "int4"), jt.randn(1, 96).sync()
 with jt.flag_scope(device="reference"):
+    layer, x = jt.quantize(jt.nn.Linear(96, 21), "int4"), jt.randn(1, 96).sync()
     expected = layer(x).numpy()
 np.testing.assert_allclose(layer(x).numpy(), expected, atol=1e-5)
 """

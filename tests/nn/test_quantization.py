@@ -220,6 +220,8 @@ def test_bad_requests_are_errors_and_change_nothing():
         jt.quantize(model, "int8", exclude="head")
     with pytest.raises(TypeError, match=r"not a torch.nn"):
         jt.quantize(real_torch.nn.Linear(4, 4), "int8")
+    with pytest.raises(ValueError, match="must be quantised before"):
+        jt.quantize(jt.to_static(model[0]), "int8")
     assert type(model[0]) is nn.Linear
     for nothing in nn.Conv2d(3, 3, 1), jt.quantize(model, "int8"):
         with pytest.raises(ValueError, match="no linear or embedding weight"):

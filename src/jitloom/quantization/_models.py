@@ -165,6 +165,9 @@ def _convert_all(model: Any, layers: Sequence[_Layer], scheme: str, front: _Fron
             f"This {type(model).__name__} has no linear or embedding weight to quantise. "
             "They may be excluded, or quantised already."
         )
+    if any(hasattr(type(each.module), "_unconverted_class") for each in layers):
+        # It shares its members with the plain layer, whose class cannot be changed from here.
+        raise ValueError("A layer that is compiled on its own must be quantised before that.")
     # Reading a weight may give it another storage, so its ties are found first.
     ties: dict[int, list[tuple[_Layer, str]]] = {}
     for layer in layers:

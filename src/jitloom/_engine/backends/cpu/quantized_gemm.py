@@ -248,7 +248,7 @@ def _suits_float_lhs(found: QuantizedProduct, strides: dict[Axis, Index]) -> boo
     m, n = extent_hint(found.m), extent_hint(found.n)
     if m == 1 and not found.rhs.fields and any(strides[axis] == 1 for axis in found.n):
         return False
-    if found.rhs.rounded_to is BFLOAT16 and m >= MIN_BFLOAT16_ROWS:
+    if found.lhs.is_windowed or (found.rhs.rounded_to is BFLOAT16 and m >= MIN_BFLOAT16_ROWS):
         return False
     return m < n or not axes_of(*found.output[-1:]).isdisjoint(found.n)
 
