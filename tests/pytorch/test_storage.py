@@ -330,3 +330,20 @@ if __name__ == "__main__":
 """)
     found = run(f"import runpy; runpy.run_path({str(program)!r}, run_name='__main__')")
     assert found == "[[50.0, 50.0], [50.0, 50.0]] [0j, (1+1j), (1+1j)] True False"
+
+
+@pytest.mark.parametrize("way", ["item", "tensor", "numpy", "address"])
+def test_cutting_from_a_private_file_keeps_what_was_written_to_it(way, tmp_path):
+    """Its pages are given back after each cut, unless they may hold writes."""
+    torch, path = jitloom.torch, tmp_path / "bytes"
+    path.write_bytes(bytes(1 << 17))
+    file = torch.UntypedStorage.from_file(path, nbytes=1 << 17)
+    if way == "item":
+        file[5] = 7
+    elif way == "address":
+        ctypes.memset(file.data_ptr() + 5, 7, 1)
+    else:
+        over = torch.empty(0, dtype=torch.uint8).set_(file)
+        (over if way == "tensor" else over.numpy())[5] = 7
+        del over
+    assert [file[4:7].tolist() for _ in range(2)] == [[0, 7, 0]] * 2
