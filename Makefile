@@ -4,7 +4,7 @@ NEWEST := 3.14
 # The tests import a small part of these packages, so compiling them all would waste a minute.
 PIP_LIBRARIES := .venv-libraries/bin/pip install --quiet --no-compile
 
-.PHONY: demo test test-newest test-open-mpi test-libraries test-slow fuzz lint benchmark
+.PHONY: demo test test-newest test-open-mpi test-libraries test-slow fuzz lint benchmark benchmark-published
 
 demo: .venv/.installed
 	$(BIN)/jitloom demo
@@ -43,6 +43,12 @@ lint: .venv/.installed-dev
 benchmark: .venv/.installed
 	$(BIN)/pip install --quiet --editable ".[benchmark]"
 	$(BIN)/python -m benchmarks
+
+# llama.cpp is built for this host. OpenVINO would bring its telemetry package.
+benchmark-published: .venv-libraries/.installed
+	$(PIP_LIBRARIES) --editable ".[benchmark,gguf]" onnxscript llama-cpp-python
+	$(PIP_LIBRARIES) --no-deps openvino
+	.venv-libraries/bin/python -m benchmarks.published $(OPTIONS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

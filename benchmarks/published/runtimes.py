@@ -92,10 +92,12 @@ class PyTorch(Transformers):
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
         os.environ["TORCHINDUCTOR_FREEZING"] = str(int(row.task != "training"))
+        if backend == "jitloom":  # PyTorch knows its name only where jitloom is installed
+            from jitloom.dynamo import backend
         super().__init__(row, backend)
 
     def prepared(self, model):
-        is_faster = self.row.is_convolutional and self.backend != "jitloom"
+        is_faster = self.row.is_convolutional and not callable(self.backend)
         return model.to(memory_format=self.torch.channels_last) if is_faster else model
 
 
