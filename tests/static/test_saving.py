@@ -323,6 +323,13 @@ def test_an_argument_that_is_written_cannot_be_given_twice(tmp_path):
     assert x.tolist() == UP
 
 
+def test_an_extent_that_shrinks_to_one_on_the_way(tmp_path):
+    net = nn.Sequential(nn.Conv1d(1, 2, 5, stride=3), nn.Conv1d(2, 2, 4, stride=2))
+    loaded = reloaded(net, tmp_path, InputSpec([None, 1, None]))
+    for x in normal(1, 1, 14), normal(3, 1, 19), normal(1, 1, 20):
+        assert_same(values(loaded(x)), values(net(x)))
+
+
 def test_a_shape_that_is_all_it_uses_of_an_op(tmp_path):
     loaded = reloaded(lambda x: x[2:].shape[0], tmp_path, InputSpec([None]))
     assert [loaded(jt.ones(size)) for size in (5, 3, 2, 1)] == [3, 1, 0, 0]

@@ -30,19 +30,32 @@ def sample_sizes(
     """`extents` has the user's examples. The most general come first, and so cover most others."""
     rng = random.Random(0)
     met: dict[Segment, dict[tuple[int, ...], None]] = defaultdict(dict)
-    starts = _starts([int(each.hint) for each in extents], rng)
+    hints = [int(each.hint) for each in extents]
+    has_loop = any(type(each) is ir.Loop for each in ir.walk(block))  # each start would cost much
+    starts = [*_starts(hints, rng), *(() if has_loop else _shrinking(hints))]
     for start in dict.fromkeys([*starts, tuple(extents.values())]):
         _Paths(met, rng).run(block, [dict(zip(extents, start, strict=True))])
     return {segment: sorted(found, key=_smallness) for segment, found in met.items()}
 
 
+def _groups(hints: list[int]) -> Iterator[tuple[int, list[bool]]]:
+    """Extents to change together, with their hint: those that are alike, and each on its own."""
+    yield from ((hint, [each == hint for each in hints]) for hint in dict.fromkeys(hints))
+    yield from ((hint, [n == m for m in range(len(hints))]) for n, hint in enumerate(hints))
+
+
+def _shrinking(hints: list[int]) -> Iterator[tuple[int, ...]]:
+    """So that each stride or window in turn leaves an extent of 1, also in a batch of 1."""
+    for size, group in _groups(hints):
+        while (size := size * 3 // 4 if size > 16 else size - 1) > 2:
+            start = [size if moves else own for moves, own in zip(group, hints, strict=True)]
+            yield from (tuple(start), (1, *start[1:]))
+
+
 def _starts(hints: list[int], rng: random.Random) -> Iterator[tuple[int, ...]]:
     """Extents that must agree are common, and so are those that must stay as they are."""
     yield tuple(hints)
-    alike = [[each == hint for each in hints] for hint in dict.fromkeys(hints)]
-    alone = [[n == m for m in range(len(hints))] for n in range(len(hints))]
-    for group in (*alike, *alone):
-        hint = hints[group.index(True)]
+    for hint, group in _groups(hints):
         for size in (hint + 1, 2 * hint, 3, 2, 1, *LONG):
             yield tuple([size if moves else own for moves, own in zip(group, hints, strict=True)])
     for sizes in islice(product(*[(hint, 2, 1) for hint in dict.fromkeys(hints)]), MAX_STARTS):
