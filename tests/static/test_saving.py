@@ -330,6 +330,17 @@ def test_an_extent_that_shrinks_to_one_on_the_way(tmp_path):
         assert_same(values(loaded(x)), values(net(x)))
 
 
+def test_a_test_of_an_extent_that_cannot_branch_is_checked(tmp_path):
+    def filtered(x):
+        return [x * n for n in (1, 2) if x.shape[0] > n]
+
+    with pytest.warns(UserWarning, match="refuses sizes .* filter"):
+        loaded = reloaded(filtered, tmp_path, InputSpec([None]))
+    assert_same(values(loaded(jt.array(UP))), values(filtered(jt.array(UP))))
+    with pytest.raises(ValueError, match="not saved for these"):
+        loaded(jt.ones(2))
+
+
 def test_a_shape_that_is_all_it_uses_of_an_op(tmp_path):
     loaded = reloaded(lambda x: x[2:].shape[0], tmp_path, InputSpec([None]))
     assert [loaded(jt.ones(size)) for size in (5, 3, 2, 1)] == [3, 1, 0, 0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -74,13 +75,21 @@ def _most_general(function: Any, signature: Signature, front_end: FrontEnd) -> P
                 if outcome.program is None:
                     refusals.append(outcome)
                 elif not signature.examples or not _has_unit_size(outcome.program):
-                    return outcome.program
+                    programs = [outcome.program]
+                    break
                 else:
                     programs.append(outcome.program)
                 if not outcome.had_numbers:
                     break
         finally:
             CONTEXT.grad_enabled = outer
+        if programs and binding_time is BindingTime.GUARDED and not signature.may_specialize:
+            warnings.warn(
+                "The graph refuses sizes at which the function takes other branches than for its "
+                f"examples, in which no dynamic extent is 1, because {refusals[0].reason}, at "
+                f"{refusals[0].where or 'the call'}.",
+                stacklevel=2,
+            )
         if programs:
             return programs[0]
     error = (FirstUse if refusals[0].is_first_use else GraphBreak)(refusals[0].reason)
