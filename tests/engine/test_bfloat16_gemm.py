@@ -1,4 +1,8 @@
-"""Products of bfloat16 factors, which a processor with AVX-512 BF16 multiplies without widening."""
+"""Products of 16-bit factors, which are multiplied as they are or widened in registers."""
+
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,7 +28,7 @@ def bfloat16(array):
 
 def factor_types(*results):
     calls = [kernel.library_call for kernel in jt.explain(*results).kernels]
-    return [call.kernel.lhs for call in calls if isinstance(call, Gemm)]
+    return [call.kernel.rhs for call in calls if isinstance(call, Gemm)]
 
 
 def assert_like_reference(function, shapes, rng):
@@ -40,10 +44,6 @@ def assert_like_reference(function, shapes, rng):
     return types
 
 
-def host_type():
-    return microkernels.select_microkernel(BFLOAT16, BFLOAT16, FLOAT32).lhs
-
-
 @pytest.mark.parametrize(
     ("instructions", "rhs", "expected"),
     [
@@ -51,14 +51,31 @@ def host_type():
         (host.AVX512, FLOAT16, FLOAT32),
         (host.AVX512, FLOAT32, FLOAT32),
         (host.AVX2, BFLOAT16, FLOAT32),
+        (host.NEON, BFLOAT16, BFLOAT16),
     ],
 )
-def test_factors_are_widened_unless_the_host_has_their_kernel(
-    instructions, rhs, expected, monkeypatch
-):
+def test_only_the_lhs_is_ever_widened_in_memory(instructions, rhs, expected, monkeypatch):
     monkeypatch.setattr(microkernels, "instruction_set", lambda: instructions)
     kernel = microkernels.select_microkernel(BFLOAT16, rhs, FLOAT32)
-    assert kernel.lhs is kernel.rhs is expected
+    assert (kernel.lhs, kernel.rhs) == (expected, rhs)
+
+
+@pytest.mark.skipif("AVX2" not in host.instruction_set().extensions, reason="needs AVX2")
+def test_the_rows_for_avx2():
+    command = [sys.executable, Path(__file__).with_name("narrow_products.py"), "AVX2"]
+    used = subprocess.check_output(command, text=True).split()
+    assert used == ["FMA_f32"] * 3 + ["DOT_BY_VPMADDWD"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_transposed_convolution_by_a_16_bit_weight_skips_its_padding(dtype, rng):
+    image, filters = rng.integers(1, 4, (2, 6, 9, 9)), rng.integers(-3, 4, (6, 70, 3, 3)) / 1.0
+    filters[0, 0, 0, 0], found = np.inf, []
+    for device in ("cpu", "reference"):
+        with jt.flag_scope(device=device), np.errstate(all="ignore"):
+            weight = jt.array(filters, "float32").cast(dtype).sync()
+            found.append(nn.conv_transpose2d(jt.array(image, "float32"), weight.float32()).numpy())
+    np.testing.assert_array_equal(*found)
 
 
 def test_a_product_and_both_gradients_as_sizes_become_symbols(rng):
@@ -69,7 +86,7 @@ def test_a_product_and_both_gradients_as_sizes_become_symbols(rng):
     clear_plans()
     for m, k, n in [(50, 64, 128), (51, 33, 97), (9, 1027, 70), (201, 514, 7), (19, 3, 20)]:
         types = assert_like_reference(product_and_gradients, [(m, k), (k, n), (m, n)], rng)
-        assert types == [host_type()] * 3
+        assert types == [BFLOAT16] * 3
 
 
 @pytest.mark.parametrize(
@@ -88,7 +105,7 @@ def test_a_product_and_both_gradients_as_sizes_become_symbols(rng):
 )
 def test_every_layout_matches_the_reference(function, shapes, rng):
     clear_plans()
-    assert assert_like_reference(lambda *xs: [function(*xs)], shapes, rng) == [host_type()]
+    assert assert_like_reference(lambda *xs: [function(*xs)], shapes, rng) == [BFLOAT16]
 
 
 @pytest.mark.parametrize("k", [5, 6])
@@ -97,7 +114,7 @@ def test_a_step_may_span_two_merged_products(k, rng):
         return [a.float32() @ b.float32() + c.float32() @ d.float32()]
 
     clear_plans()
-    assert assert_like_reference(summed, [(40, k), (k, 70)] * 2, rng) == [host_type()]
+    assert assert_like_reference(summed, [(40, k), (k, 70)] * 2, rng) == [BFLOAT16]
 
 
 @pytest.mark.parametrize("k", [33, 34])
@@ -119,7 +136,6 @@ def test_a_bfloat16_product_takes_subnormals_as_zero():
     np.testing.assert_array_equal(found, expected)
 
 
-@needs_instruction
 def test_a_weight_is_prepacked_in_16_bits(rng):
     x, weight = bfloat16(rng.normal(size=(40, 511))), bfloat16(rng.normal(size=(511, 256)))
     clear_plans()

@@ -147,7 +147,7 @@ def test_a_signed_shift_is_no_field(rng):
 
 @pytest.mark.parametrize(
     ("instructions", "expected"),
-    [(host.AVX512, "VPDPBUSD"), (host.AVX2, "DOT_BY_VPMADDWD"), (host.NEON, "DOT_OF_BYTES")],
+    [(host.AVX512, "VPDPBUSD"), (host.AVX2, "DOT_BY_VPMADDWD"), (host.NEON, "SDOT")],
 )
 def test_each_processor_has_a_row_for_bytes(instructions, expected, monkeypatch):
     monkeypatch.setattr(microkernels, "instruction_set", lambda: instructions)

@@ -1,6 +1,9 @@
 """The dtype that each function gives under autocast, beside PyTorch's lists for both devices."""
 
 import contextlib
+import inspect
+import re
+from pathlib import Path
 
 import pytest
 from differential import agree, real_torch
@@ -8,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 import jitloom as jt
 import jitloom.torch as torch
+from jitloom.torch._ops.autocast import policy_of
 from jitloom.torch._tensor import devices
 
 pytestmark = pytest.mark.usefixtures("on_reference")
@@ -25,8 +29,37 @@ CALLS = """
     F.softplus(a); F.normalize(a); F.layer_norm(a, [2]); F.group_norm(a, 1); F.mse_loss(a, b);
     F.cross_entropy(a, labels); F.binary_cross_entropy_with_logits(a, b); torch.cdist(a, b);
     torch.cat([a, b]); F.pad(batch, (1, 1), 'reflect'); F.pad(a, (1, 1)); F.interpolate(batch, 3);
-    F.interpolate(batch, 1, mode='area'); F.max_pool1d(a, 2); F.max_pool3d(a.view(1, 1, 2, 2), 1)
+    F.interpolate(batch, 1, mode='area'); F.max_pool1d(a, 2); F.max_pool3d(a.view(1, 1, 2, 2), 1);
+    a.atan2(scalar); a.addcmul(a, scalar); a.addcdiv(a, scalar); torch.stack([a, b]);
+    torch.native_layer_norm(a, [2], None, None, 0.1)[1]
 """
+
+
+BY_ANOTHER = {"cat", "stack", "lu_solve", "grid_sampler", "grid_sampler_2d", "grid_sampler_3d"}
+"""These only promote, or call a function that has their policy."""
+
+
+def listed_policies(device):
+    """Each op that PyTorch's dispatcher autocasts and that is a function here, and its policy."""
+    names = real_torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device.upper()}")
+    homes = ("linalg_", torch.linalg), ("fft_", torch.fft), ("", torch), ("", torch.nn.functional)
+    for name in {re.split(r"::|\.", each)[1] for each in names} - BY_ANOTHER:
+        for prefix, home in homes:
+            function = getattr(home, name.removeprefix(prefix), None)
+            if name.startswith(prefix) and inspect.isfunction(function):
+                yield name, getattr(policy_of(function), device, None)
+
+
+def test_every_op_that_pytorch_lists_has_its_policy():
+    on_cpu, on_cuda = list(listed_policies("cpu")), list(listed_policies("cuda"))
+    assert min(len(on_cpu), len(on_cuda)) > 90
+    assert [name for name, cast in on_cpu + on_cuda if cast in (None, "off")] == []
+    header = Path(real_torch.__file__).with_name("include") / "ATen" / "autocast_mode.h"
+    casts = {"LOWER": ("lower", "fused"), "FP32": ("float32",), "PROMOTE": ("promote",)}
+    lists = re.findall(rf"AT_FORALL_({'|'.join(casts)})\w*\(_\)((?:.*\\\n)+.*)", header.read_text())
+    expected = {name: casts[kind] for kind, body in lists for name in re.findall(r"_\((\w+)", body)}
+    expected["norm"] = expected["binary_cross_entropy"] = casts["FP32"]  # PyTorch refuses the last
+    assert [name for name, cast in on_cuda if cast not in expected[name]] == []
 
 
 def dtypes(torch, first, device=None):
@@ -34,7 +67,7 @@ def dtypes(torch, first, device=None):
         return torch.full(shape, 0.5, dtype=getattr(torch, dtype), device=device)
 
     names = {"a": made(first, 2, 2), "b": made("float32", 2, 2), "v": made(first, 2)}
-    names |= {"batch": made(first, 1, 2, 2), "labels": made("int64", 2)}
+    names |= {"batch": made(first, 1, 2, 2), "labels": made("int64", 2), "scalar": made("float32")}
     names |= {"torch": torch, "F": torch.nn.functional}
     return {call.strip(): str(eval(call.strip(), names).dtype) for call in CALLS.split(";")}
 

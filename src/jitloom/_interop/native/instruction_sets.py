@@ -15,8 +15,13 @@ _X86 = {
     "avx512_vnni": replace(host.AVX512, extensions=("AVX2", "AVX512VNNI")),
     "avx512_bf16": host.AVX512,
 }
+_ARM = {
+    "neon": replace(host.NEON, extensions=()),
+    "neon_dotprod": replace(host.NEON, extensions=("ASIMDDP",)),
+    "neon_bf16": host.NEON,
+}
 _OTHERS = {"baseline": host.BASELINE}
-NAMED = {"x86_64": _X86, "aarch64": {"neon": host.NEON}}.get(platform.machine(), _OTHERS)
+NAMED = {"x86_64": _X86, "aarch64": _ARM}.get(platform.machine(), _OTHERS)
 
 _YMM, _ZMM = 0x06, 0xE6
 """The bits of XCR0 that say that the system saves these registers."""
@@ -30,6 +35,8 @@ FEATURE_TESTS = {
     "AVX512VL": f"has_cpuid(7, 0, EBX, 31, {_ZMM})",
     "AVX512VNNI": f"has_cpuid(7, 0, ECX, 11, {_ZMM})",
     "AVX512BF16": f"has_cpuid(7, 1, EAX, 5, {_ZMM})",
+    "ASIMDDP": "HAS_HWCAP(AT_HWCAP, 20)",
+    "BF16": "HAS_HWCAP(AT_HWCAP2, 14)",
 }
 """A condition in C for each of `features`."""
 

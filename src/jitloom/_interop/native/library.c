@@ -254,6 +254,11 @@ static int has_cpuid(unsigned leaf, unsigned subleaf, int answer, int bit, unsig
     __cpuid_count(leaf, subleaf, r[EAX], r[EBX], r[ECX], r[EDX]);
     return r[answer] >> bit & 1;
 }
+#elif defined(__linux__)
+#include <sys/auxv.h>
+#define HAS_HWCAP(entry, bit) (getauxval(entry) >> (bit) & 1)
+#else /* every processor of Apple's has the dot product of bytes, and no other is used there */
+#define HAS_HWCAP(entry, bit) 1
 #endif
 
 static int default_threads(void) {

@@ -14,7 +14,7 @@ from jitloom._engine.tensor.base import TensorBase, apply
 from jitloom._engine.tensor.layout import dense_like
 from jitloom._engine.tensor.saved import saving
 from jitloom.torch import return_types
-from jitloom.torch._ops.autocast import CUDA_FP32
+from jitloom.torch._ops.autocast import CUDA_FP32, CUDA_PROMOTE
 from jitloom.torch._ops.creation import check_fits, filled
 from jitloom.torch._ops.queries import result_type
 from jitloom.torch._ops.registry import Options, dispatched, function, method, operation
@@ -135,7 +135,7 @@ def _bitwise(name: str) -> None:
 
 _binary(BINARY["mul"], "mul multiply", takes_number=True)
 _binary(BINARY["div"], "true_divide", takes_number=True)
-_binary(BINARY["atan2"], "atan2 arctan2")
+_binary(BINARY["atan2"], "atan2 arctan2", autocast=CUDA_PROMOTE)
 _binary(BINARY["eq"], "eq")
 _binary(BINARY["ne"], "ne not_equal")
 _binary(BINARY["lt"], "lt less")
@@ -333,13 +333,13 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return pointwise(elementwise.lerp, input, end, weight)
 
 
-@operation(in_place=True, scales=("value",))
+@operation(in_place=True, scales=("value",), autocast=CUDA_PROMOTE)
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     operands = input, tensor1, tensor2, value
     return pointwise(elementwise.add_product, *operands, attributes=(("op", "mul"),))
 
 
-@operation(in_place=True, scales=("value",))
+@operation(in_place=True, scales=("value",), autocast=CUDA_PROMOTE)
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     operands = input, tensor1, tensor2, value
     return pointwise(elementwise.add_product, *operands, attributes=(("op", "div"),))

@@ -15,7 +15,7 @@ from jitloom import torch
 from jitloom._engine.errors import ShapeError
 from jitloom._engine.ops.linalg import HOUSEHOLDER_QR
 from jitloom.torch import linalg, return_types, special
-from jitloom.torch._ops.autocast import CPU_FP32, Policy, rounded_once
+from jitloom.torch._ops.autocast import CPU_FP32, CUDA_FP32, Policy, rounded_once
 from jitloom.torch._ops.host_ops import call_host_op
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.nn import functional
@@ -140,6 +140,7 @@ def pca_lowrank(
     return svd_lowrank(A, q, niter, A.mean(-2, keepdim=True) if center else None)
 
 
+@Policy(cuda="lower")
 def chain_matmul(*matrices: Tensor) -> Tensor:
     return matrices[0].clone() if len(matrices) == 1 else linalg.multi_dot(matrices)
 
@@ -273,6 +274,7 @@ def native_batch_norm(
     return y, *_statistics(input.detach(), [0, *range(2, input.ndim)], eps)
 
 
+@CUDA_FP32
 def native_layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],

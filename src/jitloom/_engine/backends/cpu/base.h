@@ -71,7 +71,7 @@ typedef f64_t native_f64 __attribute__((vector_size(LANES * 4)));
 #define VDPBF16PS(a, b, c) ({ native_f32 sum = c; __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); sum; })
 
 /* c + the dot products of the four bytes in the lanes of a and b, which never saturate. Those of a are
- * signed, and those of b only in DOT_OF_BYTES. */
+ * signed, and those of b only in DOT_OF_BYTES and SDOT. */
 typedef i16_t native_i16 __attribute__((vector_size(LANES * 4)));
 typedef u16_t native_u16 __attribute__((vector_size(LANES * 4)));
 typedef i32_t native_i32 __attribute__((vector_size(LANES * 4)));
@@ -82,6 +82,11 @@ typedef i32_t native_i32 __attribute__((vector_size(LANES * 4)));
 #define DOT_BY_VPMADDWD(a, b, c) ((c) + VPMADDWD(EVEN_BYTES(a), (native_u16)(b) & 255) + VPMADDWD(ODD_BYTES(a), (native_u16)(b) >> 8))
 #define SUM_OF_HALVES(x) ({ const native_i32 both = (native_i32)(x); (both << 16 >> 16) + (both >> 16); })
 #define DOT_OF_BYTES(a, b, c) ((c) + SUM_OF_HALVES(EVEN_BYTES(a) * EVEN_BYTES(b)) + SUM_OF_HALVES(ODD_BYTES(a) * ODD_BYTES(b)))
+
+/* The same two kinds of dot product on Arm. Each names its feature, so that no flag has to. */
+#define ARM_DOT(T, instruction, a, b, c) ({ T sum = c; __asm__(".arch armv8.2-a+" instruction : "+w"(sum) : "w"(a), "w"(b)); sum; })
+#define BFDOT(a, b, c) ARM_DOT(native_f32, "bf16\nbfdot %0.4s, %1.8h, %2.8h", a, b, c)
+#define SDOT(a, b, c) ARM_DOT(native_i32, "dotprod\nsdot %0.4s, %1.16b, %2.16b", a, b, c)
 
 /* x86 gives `a` where it wins, and else `b`, in one instruction. */
 #if LANES == 16 && defined(__AVX512F__) && defined(__clang__)

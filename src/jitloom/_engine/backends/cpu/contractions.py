@@ -80,12 +80,10 @@ def _is_tiny(axes: Sequence[Axis]) -> bool:
 
 
 def _lower(contraction: Contraction, layouts: Layouts) -> Node:
-    widened = _widened(contraction)
-    for special in (as_winograd, _as_narrow):
-        if (result := special(widened, layouts)) is not None:
+    specials = [_as_narrow] if _keeps_16_bits(contraction) else [as_winograd, _as_narrow]
+    for special in specials:
+        if (result := special(_widened(contraction), layouts)) is not None:
             return result
-    if _microkernel(contraction) is _microkernel(widened):
-        contraction = widened
     if not _is_better_transposed(contraction, layouts):
         return _with_split_k(contraction, layouts)
     swapped = contraction.transposed()
@@ -96,6 +94,12 @@ def _lower(contraction: Contraction, layouts: Layouts) -> Node:
 def _widened(contraction: Contraction) -> Contraction:
     lhs, rhs = (each.cast(contraction.dtype) for each in (contraction.lhs, contraction.rhs))
     return replace(contraction, lhs=lhs, rhs=rhs)
+
+
+def _keeps_16_bits(contraction: Contraction) -> bool:
+    """Whether float32 would halve the rate, or make a wide copy of a large weight at each run."""
+    kernel = _microkernel(contraction)
+    return kernel.k_group > 1 or (kernel.widens_rhs and _stays_packed(contraction))
 
 
 def _microkernel(contraction: Contraction) -> MicroKernel:
@@ -137,9 +141,12 @@ def _with_split_k(contraction: Contraction, layouts: Layouts) -> Node:
 
 
 def _as_gemm(contraction: Contraction, layouts: Layouts) -> Node:
-    if (result := _as_tiled_nest(_widened(contraction), layouts)) is not None:
+    kernel = _microkernel(contraction)
+    suits_nest = kernel.k_group == 1 or 2 * extent_hint(contraction.n) < tile_n(FLOAT32)
+    if suits_nest and (result := _as_tiled_nest(_widened(contraction), layouts)) is not None:
         return result
-    lhs, rhs = in_memory(contraction.lhs, layouts), in_memory(contraction.rhs, layouts)
+    lhs = in_memory(contraction.lhs.cast(kernel.lhs), layouts)
+    rhs = in_memory(contraction.rhs.cast(kernel.rhs), layouts)
     lhs_strides, lhs_start = layouts.strides(lhs.node, lhs.index)
     rhs_strides, rhs_start = layouts.strides(rhs.node, rhs.index)
     batch, m, k = (
@@ -150,7 +157,7 @@ def _as_gemm(contraction: Contraction, layouts: Layouts) -> Node:
     b = Matrices(*(strided(each, rhs_strides) for each in (batch, n, k)))
     axes = batch + m + n
     gemm = Gemm(
-        _microkernel(contraction),
+        kernel,
         a,
         b,
         (lhs_start, rhs_start),

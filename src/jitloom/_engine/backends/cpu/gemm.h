@@ -8,8 +8,8 @@
 /* Arguments: rhs, packed, then the batch, N and K axes of the rhs.
  * A task packs BLOCK_K steps of PACK_N columns into packed[b][panel][step][column]. */
 INLINE void pack_rhs(const index_t *args, index_t begin, index_t end, void *scratch) {
-    const factor_t *rhs = (const factor_t *)*args++;
-    real *packed = (real *)*args++;
+    const rhs_t *rhs = (const rhs_t *)*args++;
+    packed_t *packed = (packed_t *)*args++;
     const axes_t batch = read_axes(&args), columns = read_axes(&args), k_axes = read_axes(&args);
     const index_t k_size = ceil_div(k_axes.size, K_GROUP);
     const index_t across = ceil_div(columns.size, PACK_N), down = ceil_div(k_size, BLOCK_K);
@@ -60,13 +60,13 @@ static run_t *list_runs(const index_t *offsets, index_t count, run_t *run) {
 }
 
 /* K runs through one array after another. Gives the offsets from the first of them. */
-static int list_k_offsets(const factor_t *const *arrays, axes_t each, index_t first, index_t count, index_t *offsets) {
+static int list_k_offsets(const index_t *addresses, index_t itemsize, axes_t each, index_t first, index_t count, index_t *offsets) {
     int consecutive = 1;
     for (index_t done = 0, run; done < count; done += run) {
         const index_t array = (first + done) / each.size, at = (first + done) % each.size;
         run = index_minimum(each.size - at, count - done);
         consecutive &= list_offsets(each, at, run, offsets + done) && !done;
-        for (index_t n = 0; array && n < run; n++) offsets[done + n] += arrays[array] - arrays[0];
+        for (index_t n = 0; array && n < run; n++) offsets[done + n] += (addresses[array] - addresses[0]) / itemsize;
     }
     return consecutive;
 }
@@ -74,16 +74,17 @@ static int list_k_offsets(const factor_t *const *arrays, axes_t each, index_t fi
 typedef struct {
     output_t output;
     index_t products;
-    const real *packed;
-    const factor_t *const *all_lhs, *const *all_rhs;
+    const packed_t *packed;
+    const factor_t *const *all_lhs;
+    const rhs_t *const *all_rhs;
     axes_t batch, rows, lhs_k, rhs_batch, columns, rhs_k;
 } gemm_t;
 
 /* Arguments: result, epilogue, the prepacked rhs or 0, how many products are summed, the lhs of each, the rhs
  * of each, the batch, M and K axes of an lhs, the batch, N and K axes of an rhs, and then the epilogue's own. */
 INLINE gemm_t read_gemm(const index_t *args) {
-    gemm_t call = {{(real *)args[0], (epilogue_t *)args[1]}, args[3], (const real *)args[2], (const factor_t *const *)args + 4};
-    call.all_rhs = call.all_lhs + call.products;
+    gemm_t call = {{(real *)args[0], (epilogue_t *)args[1]}, args[3], (const packed_t *)args[2], (const factor_t *const *)args + 4};
+    call.all_rhs = (const rhs_t *const *)call.all_lhs + call.products;
     args += 4 + 2 * call.products;
     call.batch = read_axes(&args), call.rows = read_axes(&args), call.lhs_k = read_axes(&args);
     call.rhs_batch = read_axes(&args), call.columns = read_axes(&args), call.rhs_k = read_axes(&args);
@@ -99,7 +100,7 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
     const gemm_t call = read_gemm(args + 5);
     const axes_t batch = call.batch, rows = call.rows, lhs_k = call.lhs_k, columns = call.columns;
     const index_t products = call.products;
-    const real *packed = call.packed;
+    const packed_t *packed = call.packed;
 
     const index_t across = ceil_div(columns.size, block_n), down = ceil_div(rows.size, block_m);
     const index_t padded = ceil_div(columns.size, TILE_N) * TILE_N;
@@ -109,8 +110,9 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
     const index_t pitch = block_n + TILE_N, panel_stride = (packed ? k_size : k_step | 1) * TILE_N;
     /* Threads that divide the rows meet the data that they had in the kernels before and after. */
     const int by_rows = packed && 4 * rows.size >= columns.size;
-    real *block = scratch, *own_panels = block + block_m * pitch;
-    real *packed_lhs = own_panels + (k_step | 1) * block_n;
+    real *block = scratch;
+    packed_t *own_panels = (packed_t *)(block + block_m * pitch);
+    real *packed_lhs = (real *)(own_panels + (k_step | 1) * block_n);
     index_t row_at[BLOCK_M + TILE_M], k_at[BLOCK_K * K_GROUP], in_strip[TILE_M];
     run_t runs[BLOCK_K];
     for (index_t r = 0; r < TILE_M; r++) in_strip[r] = r * K_GROUP;
@@ -130,17 +132,17 @@ INLINE void gemm(const index_t *args, index_t begin, index_t end, void *scratch)
             const index_t steps = index_minimum(k_step, k_size - k0);
             const index_t depth = index_minimum(steps * K_GROUP, products * lhs_k.size - k0 * K_GROUP);
             const int is_last = k0 + steps == k_size;
-            const real *panels = own_panels, *next = own_panels;
+            const packed_t *panels = own_panels, *next = own_panels;
             if (packed) {
-                const real *first = packed + (b * padded + n0) * k_size;
+                const packed_t *first = packed + (b * padded + n0) * k_size;
                 panels = first + k0 * TILE_N;
                 next = !is_last ? panels + steps * TILE_N : first + (by_rows || m0 + height == rows.size) * width * k_size;
                 if (is_last && by_rows && n0 + width == columns.size) next = first - n0 * k_size;
             } else if (k0 || !is_last || !m0 || task == begin) { /* else the task before left them there */
-                const int k_is_dense = list_k_offsets(call.all_rhs, call.rhs_k, k0 * K_GROUP, depth, k_at);
+                const int k_is_dense = list_k_offsets((const index_t *)call.all_rhs, sizeof(rhs_t), call.rhs_k, k0 * K_GROUP, depth, k_at);
                 pack_block(call.all_rhs[0] + offset_at(call.rhs_batch, b), columns, n0, width, k_at, depth, k_is_dense, own_panels, panel_stride);
             }
-            list_k_offsets(call.all_lhs, lhs_k, k0 * K_GROUP, depth, k_at);
+            list_k_offsets((const index_t *)call.all_lhs, sizeof(factor_t), lhs_k, k0 * K_GROUP, depth, k_at);
             if (packs_lhs) pack_lhs(from, row_at, height, k_at, depth, packed_lhs);
             strip_t strip = {from, in_strip, runs, runs + 1, ceil_div(width, TILE_N), panel_stride, pitch, k0 == 0};
             strip.ends_in_half = strip.panels * TILE_N - width >= TILE_N / 2;

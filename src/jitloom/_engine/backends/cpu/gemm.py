@@ -73,7 +73,7 @@ class Matrices(NamedTuple):
 class PackRhs(Pack):
     """The rhs, packed into the panels that `Gemm` streams through.
 
-    The result has the accumulator's dtype, and each element holds the bits of one step's factors.
+    The result has the accumulator's dtype, and holds the bits of the factors.
     """
 
     kernel: MicroKernel
@@ -87,7 +87,8 @@ class PackRhs(Pack):
     @property
     def size(self) -> Index:
         rhs, tile = self.rhs, tile_n(self.kernel.accumulator)
-        return size_of(rhs.batch) * self.steps * ceildiv(size_of(rhs.free), tile) * tile
+        per_step = tile // 2 if self.kernel.widens_rhs else tile
+        return size_of(rhs.batch) * self.steps * ceildiv(size_of(rhs.free), tile) * per_step
 
     def inverse(self, size: Index) -> Unpack | None:
         return partial(_unpack_rhs, self.kernel) if is_dense(chain(*self.rhs), size) else None

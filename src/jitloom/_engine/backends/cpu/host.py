@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
+import sys
 import warnings
 from dataclasses import dataclass, replace
 from functools import cache
@@ -22,7 +24,7 @@ class InstructionSet:
     registers: int
     flags: tuple[str, ...]
     extensions: tuple[str, ...] = ()
-    """Optional features that a micro-kernel can use, by NumPy's names."""
+    """Optional features that a micro-kernel can use, by NumPy's names or else Linux's."""
 
 
 AVX512 = InstructionSet(
@@ -33,8 +35,10 @@ AVX512 = InstructionSet(
     extensions=("AVX2", "AVX512BF16", "AVX512VNNI"),
 )
 AVX2 = InstructionSet("avx2", 8, 16, ("-mavx2", "-mfma", "-mf16c"), extensions=("AVX2",))
-NEON = InstructionSet("neon", 4, 32, ())
+NEON = InstructionSet("neon", 4, 32, (), extensions=("ASIMDDP", "BF16"))
 BASELINE = InstructionSet("baseline", 4, 16, ())
+
+AT_HWCAP2, HWCAP2_BF16 = 26, 1 << 14
 
 
 _chosen: list[InstructionSet] = []
@@ -54,9 +58,11 @@ def cross_compile_for(target: InstructionSet) -> None:
 
 def host_instruction_set() -> InstructionSet:
     """Kernels name their features rather than say "native", so a cache can serve several hosts."""
-    if platform.machine().lower() in ("aarch64", "arm64"):
-        return NEON
     features = getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        has_bfdot = sys.platform == "linux" and ctypes.CDLL(None).getauxval(AT_HWCAP2) & HWCAP2_BF16
+        features = features | {"BF16": has_bfdot}
+        return replace(NEON, extensions=tuple(filter(features.get, NEON.extensions)))
     if features.get("AVX512_SKX"):
         return replace(AVX512, extensions=tuple(filter(features.get, AVX512.extensions)))
     return AVX2 if all(map(features.get, ("AVX2", "FMA3", "F16C"))) else BASELINE

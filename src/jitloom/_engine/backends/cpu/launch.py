@@ -14,7 +14,7 @@ from jitloom._engine.backends.cpu.host import instruction_set
 from jitloom._engine.backends.cpu.microkernels import MicroKernel, select_microkernel
 from jitloom._engine.backends.kernel_cache import NAME, KernelSource
 from jitloom._engine.compiler.codegen.simd import write_c
-from jitloom._engine.compiler.codegen.writer import Argument, Shifted, short_name
+from jitloom._engine.compiler.codegen.writer import Argument, Shifted, decoded, short_name
 from jitloom._engine.compiler.loop_passes.simd_schedule import SimdSchedule
 from jitloom._engine.compiler.nest import Kernel, Nest
 from jitloom._engine.compiler.terms import Apply, Buffer
@@ -149,7 +149,8 @@ def library_source(
 def microkernel(kernel: MicroKernel | DType, stride: int = 1, min_rows: int = 2) -> KernelSource:
     """A `microkernel_t`; see `multiply_strip`. A prelude of its own has it compiled in parallel."""
     text = (
-        f"void {NAME}(index_t rows, const strip_t *strip, const real *panels, real *block) {{\n"
+        f"void {NAME}(index_t rows, const strip_t *strip, const packed_t *panels, real *block)"
+        " {\n"
         "    multiply_strip(LHS_STRIDE, MIN_ROWS, rows, strip, panels, block);\n}\n"
     )
     constants = {"LHS_STRIDE": stride, "MIN_ROWS": min_rows}
@@ -160,7 +161,9 @@ def _library_prelude(
     files: tuple[str, ...], kernel: MicroKernel | DType, constants: dict[str, int]
 ) -> str:
     library = header(*(f"cpu/{file}" for file in files))
-    return header("cpu/base.h", "index.h") + microkernel_prelude(kernel, **constants) + library
+    widens = isinstance(kernel, MicroKernel) and kernel.widens_rhs
+    base = vector_prelude(instruction_set().lanes) if widens else header("cpu/base.h", "index.h")
+    return base + microkernel_prelude(kernel, **constants) + library
 
 
 def microkernel_prelude(kernel: MicroKernel | DType, **constants: int) -> str:
@@ -173,7 +176,10 @@ def microkernel_prelude(kernel: MicroKernel | DType, **constants: int) -> str:
         "TILE_VECTORS": _tile_vectors(),
         "real": f"{name}_t",
         "vec": f"native_{name}",
-        "factor_t": f"{name}_t" if kernel.k_group == 1 else f"u{8 * kernel.lhs.itemsize}_t",
+        "factor_t": f"{short_name(kernel.lhs)}_t",
+        "rhs_t": f"{short_name(kernel.rhs)}_t",
+        "packed_t": "rhs_t" if kernel.widens_rhs else "real",
+        "WIDEN(x)": decoded("x", kernel.rhs) if kernel.widens_rhs else "(x)",
         "K_GROUP": kernel.k_group,
         "FMA": kernel.multiply_add,
         **constants,

@@ -1,8 +1,9 @@
 /* The GEMM micro-kernel, the strided axes that lead to it, and the packing of its rhs.
- * `real`, `vec`, `factor_t`, K_GROUP and FMA come from the includer, as do the register tile's sizes.
+ * The types, K_GROUP, FMA and WIDEN come from the includer, as do the register tile's sizes.
  *
  * One step multiplies K_GROUP elements of K, whose bits together fill a `real`. Offsets into an
- * operand count its elements, each a `factor_t`. */
+ * operand count its elements, each a `factor_t` in the lhs and an `rhs_t` in the rhs. A step in a panel
+ * is a `packed_t`. That is a `real`, unless the rhs alone has 16 bits: WIDEN then makes a `vec` of them. */
 
 #define WIDTH ((index_t)(sizeof(vec) / sizeof(real)))
 #define TILE_N (TILE_VECTORS * WIDTH)
@@ -11,6 +12,8 @@
 #define SPLAT(x) ((x) - (vec){0})
 
 typedef vec unaligned_vec __attribute__((aligned(sizeof(real)), may_alias));
+typedef packed_t packed_vec __attribute__((vector_size(WIDTH * sizeof(packed_t))));
+typedef packed_vec unaligned_packed_vec __attribute__((aligned(sizeof(rhs_t)), may_alias));
 typedef void epilogue_t(const index_t *args, const real *block, index_t pitch, index_t batch,
                         index_t row, index_t rows, index_t column, index_t columns);
 
@@ -19,7 +22,7 @@ typedef void epilogue_t(const index_t *args, const real *block, index_t pitch, i
  * Where fewer than K_GROUP elements are `left`, both operands get zeros: one alone could meet an infinity. */
 #if K_GROUP == 1
 INLINE vec broadcast_step(const factor_t *at) { return SPLAT(*at); }
-INLINE real gather_step(const factor_t *from, const index_t *k_at, index_t left) { return from[*k_at]; }
+#define gather_step(from, k_at, left) (from)[*(k_at)]
 #define GATHER_STEPS(steps_t, from, k_at, left) (*(const steps_t *)((from) + *(k_at)))
 #else
 INLINE vec broadcast_step(const factor_t *at) {
@@ -100,11 +103,11 @@ typedef struct {
 /* With SMT the instruction count is the limit, so K is unrolled with constant displacements. */
 #define K_UNROLL 8
 /* The cache lines of a panel that one step reads. A wider panel takes as many more prefetches. */
-#define STEP_LINES ((TILE_VECTORS * sizeof(vec) + 63) / 64)
+#define STEP_LINES ((TILE_VECTORS * sizeof(packed_vec) + 63) / 64)
 
-INLINE void rank1_update(const int rows, const int vectors, const factor_t *const *row, index_t at, const vec *panel, vec acc[][TILE_VECTORS]) {
+INLINE void rank1_update(const int rows, const int vectors, const factor_t *const *row, index_t at, const packed_vec *panel, vec acc[][TILE_VECTORS]) {
     vec column[TILE_VECTORS];
-    UNROLLED for (int v = 0; v < vectors; v++) column[v] = panel[v];
+    UNROLLED for (int v = 0; v < vectors; v++) column[v] = WIDEN(panel[v]);
     UNROLLED for (int r = 0; r < rows; r++) {
         const vec broadcast = broadcast_step(row[r] + at);
         UNROLLED for (int v = 0; v < vectors; v++) acc[r][v] = FMA(broadcast, column[v], acc[r][v]);
@@ -113,15 +116,15 @@ INLINE void rank1_update(const int rows, const int vectors, const factor_t *cons
 
 /* The first `vectors` of each panel from `begin` to `end`. */
 INLINE void microkernel_body(const int rows, const int vectors, const index_t stride, const strip_t *strip,
-                             const real *panels, index_t begin, index_t end, real *block) {
+                             const packed_t *panels, index_t begin, index_t end, real *block) {
     const factor_t *row[TILE_M];
     UNROLLED for (int r = 0; r < rows; r++) row[r] = strip->lhs + strip->row_at[r];
     const char *lhs = strip->lhs_prefetch.at;
     const index_t rhs_advance = strip->rhs_prefetch.advance, lhs_advance = strip->lhs_prefetch.advance;
     block += begin * TILE_N;
     ROLLED for (index_t p = begin; p < end; p++, block += TILE_N) {
-        const vec *panel = (const vec *)(panels + p * strip->panel_stride);
-        const char *rhs = strip->rhs_prefetch.at + p * strip->panel_stride * sizeof(real);
+        const packed_vec *panel = (const packed_vec *)(panels + p * strip->panel_stride);
+        const char *rhs = strip->rhs_prefetch.at + p * strip->panel_stride * sizeof(packed_t);
         if (strip->prefetch_rows && p < TILE_M) lhs = strip->lhs_prefetch.at + strip->prefetch_rows[p] * sizeof(factor_t);
         vec acc[TILE_M][TILE_VECTORS];
         UNROLLED for (int r = 0; r < rows; r++)
@@ -129,7 +132,7 @@ INLINE void microkernel_body(const int rows, const int vectors, const index_t st
         const run_t *run = strip->runs;
         do {
             index_t at = run->start;
-            for (const vec *last = panel + (run->steps & -K_UNROLL) * TILE_VECTORS; panel < last;) {
+            for (const packed_vec *last = panel + (run->steps & -K_UNROLL) * TILE_VECTORS; panel < last;) {
                 UNROLLED for (int n = 0; n < STEP_LINES; n++) __builtin_prefetch(rhs + n * (rhs_advance / STEP_LINES), 0, 2);
                 __builtin_prefetch(lhs, 0, 2);
                 rhs += rhs_advance, lhs += lhs_advance;
@@ -153,12 +156,12 @@ INLINE void microkernel_body(const int rows, const int vectors, const index_t st
 
 /* The product of a strip and its panels. It takes longer to compile than its callers do, so each
  * variant is a kernel of its own, which they share and get as an argument. */
-typedef void microkernel_t(index_t rows, const strip_t *strip, const real *panels, real *block);
+typedef void microkernel_t(index_t rows, const strip_t *strip, const packed_t *panels, real *block);
 
 /* The strip's K steps lie `stride` elements apart. The rows are rounded up as far as TILE_M, and to at least
  * `min_rows`, so `row_at` and `block` need room for that. Half a panel has enough accumulators to
  * hide their latency only where a panel is wide. */
-INLINE void multiply_strip(const index_t stride, const int min_rows, index_t rows, const strip_t *strip, const real *panels, real *block) {
+INLINE void multiply_strip(const index_t stride, const int min_rows, index_t rows, const strip_t *strip, const packed_t *panels, real *block) {
     const int has_half = TILE_VECTORS > 2 && rows > 2 && strip->ends_in_half;
     const index_t whole = strip->panels - has_half;
     if (rows > 4 || min_rows > 4) microkernel_body(TILE_M, TILE_VECTORS, stride, strip, panels, 0, whole, block);
@@ -182,11 +185,11 @@ static int has_nan(const real *block, index_t pitch, index_t rows, index_t colum
 }
 
 /* As `multiply_strip`, with the same bits, except that whatever meets padding is made finite. */
-static void multiply_skipping_padding(index_t stride, index_t rows, const strip_t *strip, const real *panels, real *block) {
+static void multiply_skipping_padding(index_t stride, index_t rows, const strip_t *strip, const packed_t *panels, real *block) {
     const word_t exponent = (word_t)1 << (8 * sizeof(factor_t) - 2), element = ~0ull >> (64 - 8 * sizeof(factor_t));
     for (index_t at = 0; at < rows * strip->panels; at++) {
         const factor_t *row = strip->lhs + strip->row_at[at % rows];
-        const vec *panel = (const vec *)(panels + at / rows * strip->panel_stride);
+        const packed_vec *panel = (const packed_vec *)(panels + at / rows * strip->panel_stride);
         vec acc[TILE_VECTORS] = {0}, *to = (vec *)(block + at % rows * strip->pitch + at / rows * TILE_N);
         for (const run_t *run = strip->runs; run < strip->runs_end; run++)
             ROLLED for (index_t k = 0; k < run->steps; k++, panel += TILE_VECTORS) {
@@ -194,7 +197,7 @@ static void multiply_skipping_padding(index_t stride, index_t rows, const strip_
                 word_t cleared = 0;
                 for (int shift = 0; shift < 8 * sizeof(real); shift += 8 * sizeof(factor_t))
                     if ((((step_bits)step)[0] >> shift & element) == 2 * exponent) cleared |= exponent << shift;
-                for (int v = 0; v < TILE_VECTORS; v++) acc[v] = FMA(step, (vec)((step_bits)panel[v] & ~cleared), acc[v]);
+                for (int v = 0; v < TILE_VECTORS; v++) acc[v] = FMA(step, (vec)((step_bits)WIDEN(panel[v]) & ~cleared), acc[v]);
             }
         for (int v = 0; v < TILE_VECTORS; v++) to[v] = strip->is_first ? acc[v] : acc[v] + to[v];
     }
@@ -202,10 +205,10 @@ static void multiply_skipping_padding(index_t stride, index_t rows, const strip_
 
 /* The advance with which the strips of `rows`, one after another, prefetch one whole panel. The
  * hardware prefetcher fills in the lines that a larger one would skip. */
-INLINE index_t prefetch_advance(index_t rows) { return ceil_div(K_UNROLL * TILE_N * sizeof(real), ceil_div(rows, TILE_M)); }
+INLINE index_t prefetch_advance(index_t rows) { return ceil_div(K_UNROLL * TILE_N * sizeof(packed_t), ceil_div(rows, TILE_M)); }
 
 /* Have the strip that starts at `row` prefetch its share of `panel`. */
-INLINE void prefetch_panel(strip_t *strip, const real *panel, index_t row, index_t steps) {
+INLINE void prefetch_panel(strip_t *strip, const packed_t *panel, index_t row, index_t steps) {
     strip->rhs_prefetch.at = (const char *)panel + row / TILE_M * (steps / K_UNROLL) * strip->rhs_prefetch.advance;
 }
 
@@ -225,10 +228,10 @@ static void store_block(const output_t *output, const real *block, index_t pitch
 
 /* Packing the rhs into the panels that the micro-kernel streams through. */
 
-typedef real four __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(factor_t)), may_alias));
+typedef packed_t four __attribute__((vector_size(4 * sizeof(packed_t)), aligned(sizeof(rhs_t)), may_alias));
 
 /* Four runs of four steps become four rows. */
-INLINE void transpose_four(const void *c0, const void *c1, const void *c2, const void *c3, real *to, index_t pitch) {
+INLINE void transpose_four(const void *c0, const void *c1, const void *c2, const void *c3, packed_t *to, index_t pitch) {
     const four a = *(const four *)c0, b = *(const four *)c1, c = *(const four *)c2, d = *(const four *)c3;
     const four ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
     const four cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
@@ -239,7 +242,7 @@ INLINE void transpose_four(const void *c0, const void *c1, const void *c2, const
 }
 
 /* The same for a whole vector of runs of 32-bit steps, which start at `column_at`. */
-INLINE void transpose_square(const factor_t *from, const index_t *column_at, real *to) {
+INLINE void transpose_square(const rhs_t *from, const index_t *column_at, packed_t *to) {
     typedef i32_t words __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
     words runs[LANES], square[LANES];
     _Pragma("GCC unroll 16") for (int l = 0; l < LANES; l++) runs[l] = *(const words *)(from + column_at[l]);
@@ -248,8 +251,8 @@ INLINE void transpose_square(const factor_t *from, const index_t *column_at, rea
 }
 
 /* Packs `depth` elements of K and `width` columns into panels[panel][step][column], `panel_stride` from each other. */
-static void pack_block(const factor_t *from, axes_t columns, index_t n0, index_t width,
-                       const index_t *k_at, index_t depth, int k_is_dense, real *panels, index_t panel_stride) {
+static void pack_block(const rhs_t *from, axes_t columns, index_t n0, index_t width,
+                       const index_t *k_at, index_t depth, int k_is_dense, packed_t *panels, index_t panel_stride) {
     const index_t steps = ceil_div(depth, K_GROUP);
     index_t column_at[width], runs = 0;
     list_offsets(columns, n0, width, column_at);
@@ -264,21 +267,21 @@ static void pack_block(const factor_t *from, axes_t columns, index_t n0, index_t
         for (index_t p = 0; p < whole; p++) {
             UNROLLED for (int i = 0; i < K_GROUP; i++) __builtin_prefetch(from + next_at[i] + column_at[p * TILE_N]);
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-                ((vec *)(panels + p * panel_stride))[k * TILE_VECTORS + v] =
-                    GATHER_STEPS(unaligned_vec, from + column_at[p * TILE_N + v * WIDTH], line_at, depth - k * K_GROUP);
+                ((packed_vec *)(panels + p * panel_stride))[k * TILE_VECTORS + v] =
+                    GATHER_STEPS(unaligned_packed_vec, from + column_at[p * TILE_N + v * WIDTH], line_at, depth - k * K_GROUP);
         }
     }
     for (index_t n = whole * TILE_N; n < width; n += TILE_N) {
         const index_t filled = index_minimum(TILE_N, width - n);
-        real *to = panels + n / TILE_N * panel_stride;
-        if (filled < TILE_N) __builtin_memset(to, 0, steps * TILE_N * sizeof(real));
-        const index_t square_columns = filled & -LANES, square_steps = k_is_dense && sizeof(real) == 4 ? depth / K_GROUP & -LANES : 0;
+        packed_t *to = panels + n / TILE_N * panel_stride;
+        if (filled < TILE_N) __builtin_memset(to, 0, steps * TILE_N * sizeof(packed_t));
+        const index_t square_columns = filled & -LANES, square_steps = k_is_dense && sizeof(packed_t) == 4 ? depth / K_GROUP & -LANES : 0;
         index_t c = 0;
         for (; c < square_columns; c += LANES)
             for (index_t k = 0; k < square_steps; k += LANES) transpose_square(from + k_at[k * K_GROUP], column_at + n + c, to + k * TILE_N + c);
         for (c = square_steps == steps ? square_columns : 0; c + 4 <= filled; c += 4) {
-            const factor_t *c0 = from + column_at[n + c], *c1 = from + column_at[n + c + 1];
-            const factor_t *c2 = from + column_at[n + c + 2], *c3 = from + column_at[n + c + 3];
+            const rhs_t *c0 = from + column_at[n + c], *c1 = from + column_at[n + c + 1];
+            const rhs_t *c2 = from + column_at[n + c + 2], *c3 = from + column_at[n + c + 3];
             index_t k = c < square_columns ? square_steps : 0;
             for (; k_is_dense && k + 4 <= depth / K_GROUP; k += 4) {
                 const index_t at = k_at[k * K_GROUP];
@@ -298,11 +301,11 @@ static void pack_block(const factor_t *from, axes_t columns, index_t n0, index_t
 }
 
 /* to[column][row] = from[row][column] */
-static void transpose_block(const real *from, index_t from_pitch, index_t rows, index_t columns, real *to, index_t pitch) {
+static void transpose_block(const packed_t *from, index_t from_pitch, index_t rows, index_t columns, packed_t *to, index_t pitch) {
     for (index_t n = 0; n < columns; n += 4) {
         index_t m = 0;
         for (; n + 4 <= columns && m + 4 <= rows; m += 4) {
-            const real *at = from + m * from_pitch + n;
+            const packed_t *at = from + m * from_pitch + n;
             transpose_four(at, at + from_pitch, at + 2 * from_pitch, at + 3 * from_pitch, to + n * pitch + m, pitch);
         }
         for (; m < rows; m++)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from jitloom._engine.backends.cpu.host import instruction_set
-from jitloom._engine.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
+from jitloom._engine.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
 
 
 @dataclass(frozen=True)
@@ -26,27 +26,36 @@ class MicroKernel:
         """How many consecutive elements of K share a lane, and so make one step."""
         return self.accumulator.itemsize // self.lhs.itemsize
 
+    @property
+    def widens_rhs(self) -> bool:
+        """Whether the rhs alone has 16 bits, which it keeps until it is in a register."""
+        return self.rhs.itemsize < self.lhs.itemsize
+
 
 MICROKERNELS = (
     MicroKernel(BFLOAT16, BFLOAT16, FLOAT32, "AVX512BF16", "VDPBF16PS"),
+    MicroKernel(BFLOAT16, BFLOAT16, FLOAT32, "BF16", "BFDOT"),
+    MicroKernel(FLOAT32, BFLOAT16, FLOAT32, None, "FMA_f32"),
+    MicroKernel(FLOAT32, FLOAT16, FLOAT32, None, "FMA_f32"),
     MicroKernel(FLOAT32, FLOAT32, FLOAT32, None, "FMA_f32"),
     MicroKernel(FLOAT64, FLOAT64, FLOAT64, None, "FMA_f64"),
-    # The rhs may be either kind of byte: a row for NEON's `sdot` would have INT8 twice.
     MicroKernel(INT8, UINT8, INT32, "AVX512VNNI", "VPDPBUSD"),
     MicroKernel(INT8, UINT8, INT32, "AVX2", "DOT_BY_VPMADDWD"),
+    MicroKernel(INT8, INT8, INT32, "ASIMDDP", "SDOT"),
     MicroKernel(INT8, INT8, INT32, None, "DOT_OF_BYTES"),
 )
 """Of rows with the same types, the fastest comes first."""
 
 
 def select_microkernel(lhs: DType, rhs: DType, accumulator: DType) -> MicroKernel:
-    """The host's best for these types, or else the one for factors widened to the accumulator's."""
+    """The host's best for these types, or else for a widened lhs, or for both widened."""
     available = None, *instruction_set().extensions
     return next(
         kernel
-        for types in ((lhs, rhs, accumulator), (accumulator,) * 3)
+        for types in ((lhs, rhs), (accumulator, rhs), (accumulator, accumulator))
         for kernel in MICROKERNELS
-        if (kernel.lhs, kernel.rhs, kernel.accumulator) == types and kernel.extension in available
+        if (kernel.lhs, kernel.rhs, kernel.accumulator) == (*types, accumulator)
+        and kernel.extension in available
     )
 
 

@@ -3,7 +3,7 @@
  * A panel is read in order, in blocks that fit the first-level cache. While the strips of the lhs
  * pass over one block, they prefetch every line of the next. */
 
-#define STEP_BYTES ((index_t)(TILE_N * sizeof(real)))
+#define STEP_BYTES ((index_t)(TILE_N * sizeof(packed_t)))
 #define LINE_STEPS ((index_t)(64 / sizeof(real)))
 #define BLOCK_BYTES (TILE_N * sizeof(real) < 256 ? 16384 : 32768) /* narrower panels come with smaller caches */
 /* From so many rows on, every strip has five or six. With fewer, memory is the limit: a strip then
@@ -16,7 +16,7 @@ typedef struct {
     const index_t *row_at, *upcoming;
     const index_t *run_at; /* where each run of the lhs starts */
     index_t runs, run_steps;
-    const vec *panel;
+    const packed_vec *panel;
     prefetch_t next_block;
     int is_first;
     vec *sums;
@@ -30,7 +30,7 @@ INLINE void multiply_tile(const int rows, const int vectors, const int is_among_
         row[r] = tile->lhs + tile->row_at[r];
         UNROLLED for (int v = 0; v < vectors; v++) acc[r][v] = (vec){0};
     }
-    const vec *panel = tile->panel;
+    const packed_vec *panel = tile->panel;
     const char *next = tile->next_block.at;
     const index_t advance = tile->next_block.advance;
     index_t run = 0;
@@ -39,7 +39,7 @@ INLINE void multiply_tile(const int rows, const int vectors, const int is_among_
         const index_t end = at + tile->run_steps * K_GROUP;
         while (is_among_many && at + LINE_STEPS * K_GROUP <= end) {
             UNROLLED for (int r = 0; r < TILE_M; r++) __builtin_prefetch(tile->upcoming_lhs + tile->upcoming[r] + at);
-            ROLLED for (const vec *last = panel + LINE_STEPS * TILE_VECTORS; panel < last; panel += 4 * TILE_VECTORS, at += 4 * K_GROUP) {
+            ROLLED for (const packed_vec *last = panel + LINE_STEPS * TILE_VECTORS; panel < last; panel += 4 * TILE_VECTORS, at += 4 * K_GROUP) {
                 UNROLLED for (int k = 0; k < 4; k++) {
                     __builtin_prefetch(next, 0, 2), next += advance;
                     rank1_update(rows, vectors, row, at + k * K_GROUP, panel + k * TILE_VECTORS, acc);
@@ -75,9 +75,9 @@ typedef struct { const char *at; index_t pieces, pitch, bytes; } plain_block_t;
 
 INLINE index_t inner_stride(axes_t axes) { return axes.pairs[2 * axes.rank - 1]; }
 
-static plain_block_t plain_block(const gemm_t *call, const factor_t *rhs, index_t n0, index_t first, index_t depth) {
+static plain_block_t plain_block(const gemm_t *call, const rhs_t *rhs, index_t n0, index_t first, index_t depth) {
     const char *at = (const char *)(rhs + offset_at(call->columns, n0) + offset_at(call->rhs_k, first));
-    const index_t by_k = inner_stride(call->rhs_k), by_column = inner_stride(call->columns), size = sizeof(factor_t);
+    const index_t by_k = inner_stride(call->rhs_k), by_column = inner_stride(call->columns), size = sizeof(rhs_t);
     if (by_k == 1) return (plain_block_t){at, TILE_N, by_column * size, depth * size};
     return (plain_block_t){at, by_column == 1 ? depth : 0, by_k * size, TILE_N * size};
 }
@@ -91,7 +91,8 @@ INLINE void streaming_gemm(const index_t *args, index_t begin, index_t end, void
     /* A block is part of a long run of the steps that lie side by side in the lhs, or several short ones. */
     const index_t run = call.lhs_k.pairs[2 * call.lhs_k.rank - 2] / K_GROUP, most = (has_many ? BLOCK_BYTES : BLOCK_BYTES / 2) / STEP_BYTES;
     const index_t part = index_minimum(run, ceil_div(run, ceil_div(run, most) * LINE_STEPS) * LINE_STEPS), runs = part < run ? 1 : most / run;
-    real *own_panel = scratch, *sums = own_panel + most * TILE_N;
+    packed_t *own_panel = scratch;
+    real *sums = (real *)(own_panel + most * TILE_N);
     index_t row_at[STREAMED_M + TILE_M], k_at[BLOCK_BYTES / STEP_BYTES * K_GROUP], run_at[BLOCK_BYTES / STEP_BYTES], m0, height, strips;
     for (index_t task = begin; task < end; task++) {
         const index_t b = task / across / down, n0 = task % across * TILE_N, width = index_minimum(TILE_N, call.columns.size - n0);
@@ -103,8 +104,8 @@ INLINE void streaming_gemm(const index_t *args, index_t begin, index_t end, void
             for (index_t r = 0; r < TILE_M; r++) row_at[height + r] = row_at[height - 1];
         }
         const index_t short_strip = height / strips, long_strips = height % strips;
-        const factor_t *rhs = call.all_rhs[0] + offset_at(call.rhs_batch, b);
-        const real *packed = call.packed + b * across * TILE_N * k_size;
+        const rhs_t *rhs = call.all_rhs[0] + offset_at(call.rhs_batch, b);
+        const packed_t *packed = call.packed + b * across * TILE_N * k_size;
         tile_t tile = {call.all_lhs[0] + offset_at(call.batch, b), .run_at = run_at};
         tile.next_block.advance = call.packed ? ceil_div(STEP_BYTES, strips) : 0;
         for (index_t k0 = 0, steps, in_run = run, next_at = 0; k0 < k_size; k0 += steps) {
@@ -115,9 +116,9 @@ INLINE void streaming_gemm(const index_t *args, index_t begin, index_t end, void
             }
             const int is_last = k0 + steps == k_size, wraps = is_last && n0 + width == call.columns.size;
             plain_block_t plain = {0};
-            tile.panel = (const vec *)own_panel, tile.next_block.at = (const char *)own_panel;
+            tile.panel = (const packed_vec *)own_panel, tile.next_block.at = (const char *)own_panel;
             if (call.packed) {
-                tile.panel = (const vec *)(packed + n0 * k_size + k0 * TILE_N);
+                tile.panel = (const packed_vec *)(packed + n0 * k_size + k0 * TILE_N);
                 tile.next_block.at = wraps && m0 + height < call.rows.size ? (const char *)packed : (const char *)tile.panel + part * runs * STEP_BYTES;
             } else {
                 const int k_is_dense = list_offsets(call.rhs_k, k0 * K_GROUP, steps * K_GROUP, k_at);

@@ -227,11 +227,29 @@ INLINE i8 low_bytes(i32 x) { return CONVERT(CONVERT(x, i16), i8); }
 INLINE b8 decode_b8(u8 bits) { return CONVERT(CONVERT(bits, u16), i32) != 0; }
 INLINE u8 encode_b8(b8 m) { return CONVERT(CONVERT(m & 1, u16), u8); }
 
+#if defined(__AVX2__) && LANES >= 8 && !defined(__clang__) /* GCC would widen the two halves, and join them */
+INLINE f32 decode_bf16(u16 bits) { u32 wide; __asm__("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(bits)); return (f32)(wide << 16); }
+#else
 INLINE f32 decode_bf16(u16 bits) { return (f32)(CONVERT(bits, u32) << 16); }
-INLINE u16 encode_bf16(f32 x) {
-    const u32 rounded = ((u32)x + 0x7fff + ((u32)x >> 16 & 1)) >> 16;
-    return CONVERT(select_u32(x != x, splat_u32(0x7fc0), rounded), u16);
+#endif
+
+/* `round` gives the nearest 16-bit value, in its form in registers. `truncate` encodes one that is exact. */
+#if LANES == 16 && defined(__AVX512F__) /* the instruction for this flushes subnormals */
+INLINE f32 round_bf16(f32 x) {
+    u32 rounded = splat_u32(0x7fc00000), sum;
+    u16_t lanes;
+    __asm__("vptestmd %[odd], %[x], %[k]\n vpblendmd %[half], %[below], %[sum]%{%[k]%}\n vpaddd %[x], %[sum], %[sum]\n"
+            "vcmpordps %[x], %[x], %[k]\n vpandd %[high], %[sum], %[rounded]%{%[k]%}"
+            : [rounded] "+v"(rounded), [sum] "=&v"(sum), [k] "=&Yk"(lanes)
+            : [x] "v"(x), [odd] "v"(splat_u32(0x10000)), [half] "v"(splat_u32(0x8000)), [below] "v"(splat_u32(0x7fff)), [high] "v"(splat_u32(0xffff0000)));
+    return (f32)rounded;
 }
+INLINE u16 truncate_bf16(f32 x) { return ONE_INSTRUCTION("vpmovdw", u16, (u32)x >> 16); }
+#else
+INLINE f32 round_bf16(f32 x) { return (f32)select_u32(x != x, splat_u32(0x7fc00000), ((u32)x + 0x7fff + ((u32)x >> 16 & 1)) & 0xffff0000); }
+INLINE u16 truncate_bf16(f32 x) { return CONVERT((u32)x >> 16, u16); }
+#endif
+INLINE u16 encode_bf16(f32 x) { return truncate_bf16(round_bf16(x)); }
 
 #if defined(__aarch64__) || (defined(__clang__) && defined(__F16C__))
 typedef __fp16 native_f16 __attribute__((vector_size(LANES * 2)));
@@ -260,6 +278,8 @@ INLINE u16 encode_f16(f32 x) {
     return CONVERT(bits | ((i32)x >> 16 & 0x8000), u16);
 }
 #endif
+INLINE f32 round_f16(f32 x) { return decode_f16(encode_f16(x)); }
+#define truncate_f16 encode_f16
 
 /* A long float32 sum accumulates in float64, as two halves that each fit a register. */
 typedef f32_t half_f32 __attribute__((vector_size(LANES * 2)));

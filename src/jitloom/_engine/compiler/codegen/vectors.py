@@ -86,7 +86,7 @@ def conversion(value: str, source: DType, target: DType) -> str:
             value = f"CONVERT({value}, {source.kind[0]}32)"
     if source.working is not target.working:
         value = f"CONVERT({value}, {short_name(target.working)})"
-    return value if target is target.working else decoded(encoded(value, target), target)
+    return value if target is target.working else f"round_{short_name(target)}({value})"
 
 
 class VectorWriter(NestWriter):
@@ -316,7 +316,10 @@ class VectorWriter(NestWriter):
             value = self.declare(dtype, operation(store.combine, dtype, [old, value]))
         storage, pointer = STORAGE.get(dtype, dtype), self.argument(store.buffer)
         if storage is not dtype:
-            value = self.declare(storage, encoded(value, dtype))
+            is_cast = isinstance(store.value, terms.Apply) and store.value.op is CAST
+            is_exact = is_cast and dtype.is_float and store.combine in (None, "set")
+            bits = f"truncate_{short_name(dtype)}({value})" if is_exact else encoded(value, dtype)
+            value = self.declare(storage, bits)
 
         def offset() -> str:
             return self.offset(store.buffer, store.offset)
