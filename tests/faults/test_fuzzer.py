@@ -33,6 +33,11 @@ def test_static_programs_on_the_reference_device(family, cases):
         assert not failures(family, range(60, 75), cases)
 
 
+def test_exported_libraries():
+    with jt.flag_scope(device="reference"):
+        assert not failures(families.native, [60, 61], cases=1)
+
+
 def test_transformed_programs_on_the_reference_device():
     with jt.flag_scope(device="reference"):
         assert not failures(families.transforms, [0, 2, 3, 7, 10113, 10244, 10398], cases=1)

@@ -21,6 +21,7 @@ SCHEDULE = (
     ("reference", "step", 100, 3),
     ("reference", "saved", 50, 1),
     ("reference", "onnx", 50, 2),
+    ("cpu-O0", "native", 10, 1),
     ("cpu-O0", "step", 20, 6),
     ("reference", "transforms", 100, 2),
     ("cpu-O0", "transforms", 20, 3),

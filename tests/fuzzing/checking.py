@@ -10,6 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 import torch as real_torch
+from native_library import Library
 from onnx_runtime import Session
 
 import jitloom as jt
@@ -97,12 +98,20 @@ def from_a_file(case):
 
 
 def in_onnx_runtime(case):
+    return _exported(case, "program.onnx", Session)
+
+
+def in_a_library(case):
+    return _exported(case, "program.so", Library)
+
+
+def _exported(case, file, load):
     _, program, inputs, signature = _with_named_inputs(case)
     if not results_on_pytorch(case):  # a graph needs an output
         return []
     with tempfile.TemporaryDirectory() as folder:
-        export(program, f"{folder}/program.onnx", signature, PYTORCH)
-        return Session(f"{folder}/program.onnx")(*[x.detach().numpy() for x in inputs.values()])
+        export(program, f"{folder}/{file}", signature, PYTORCH)
+        return load(f"{folder}/{file}")(*[x.detach().numpy() for x in inputs.values()])
 
 
 def results_on_pytorch(case):

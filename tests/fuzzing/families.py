@@ -12,6 +12,7 @@ from fuzzing.checking import (
     UnfitError,
     complaint,
     from_a_file,
+    in_a_library,
     in_onnx_runtime,
     lazily,
     on_pytorch,
@@ -67,6 +68,11 @@ def onnx(seed, count):
     """Such functions exported and run by ONNX Runtime, which lacks many ops for float64."""
     narrow = (replace(case, real="float32") for case in cases(seed, count, UnreadWriter))
     return _reports(narrow, in_onnx_runtime, results_on_pytorch)
+
+
+def native(seed, count):
+    """Such functions exported as shared libraries."""
+    return _reports(cases(seed, count, UnreadWriter), in_a_library, results_on_pytorch)
 
 
 def transforms(seed, count):
@@ -126,5 +132,5 @@ def meta(seed, count):
 
 FAMILIES = {
     family.__name__: family
-    for family in (tensors, static, step, saved, onnx, transforms, loops, large, meta)
+    for family in (tensors, static, step, saved, onnx, native, transforms, loops, large, meta)
 }

@@ -149,7 +149,9 @@ static number_t calculate(enum host_op op, int count, const number_t *x) {
     case OP_round:
         if (count > 1 && b.kind) return rounded(a, j);
         return is_real ? whole(nearbyint(p)) : integer(i);
-    case OP_log: return require(q != 1 || count == 1, BY_ZERO), checked_real(count > 1 ? log(p) / checked_real(log(q), q, q).real : log(p), p, q);
+    case OP_log:
+        a = checked_real(log(p), p, p), b = checked_real(log(q), q, q);
+        return count > 1 ? calculate(OP_truediv, 2, (number_t[]){a, b}) : a;
 #define OF_LIBM(name) case OP_##name: return checked_real(name(p), p, p);
     OF_LIBM(sqrt) OF_LIBM(exp) OF_LIBM(log2) OF_LIBM(log10) OF_LIBM(log1p)
     OF_LIBM(sin) OF_LIBM(cos) OF_LIBM(tan) OF_LIBM(tanh) OF_LIBM(fabs)
