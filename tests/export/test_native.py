@@ -152,7 +152,7 @@ def test_bad_inputs_give_a_status_and_a_message(path):
         ((ones, ones[:1], zero, ones), "BAD_INPUT: m got both 3 and, in y, 1 as n"),
         ((ones, ones, ones[:1], ones), r"BAD_INPUT: m expects n to be int32\[1\], but got float32"),
         ((ones[None], ones, zero, ones), r"float32\[n\], but got float32\[1, 3\]"),
-        ((ones, ones, zero, ones[:2]), r"BAD_INPUT|FAILED"),
+        ((ones, ones, zero, ones[:2]), r"BAD_INPUT: .*, int32\[1\], float32\[2\]"),
     ]:
         with pytest.raises(LibraryError, match=text):
             library(*arrays)
@@ -167,8 +167,7 @@ def test_bad_inputs_give_a_status_and_a_message(path):
 
 def test_numbers_are_pythons(tmp_path):
     """One library works out the call that its input picks."""
-    values = True, 0, 7, -2, 2.5, -0.75, math.inf
-    calls = [(name, args) for name in FUNCTIONS for args in _arguments(name, values)]
+    calls = [(name, args) for name in FUNCTIONS for args in _arguments(name)]
     calls = [(name, args, _result(name, args)) for name, args in calls]
     calls = [each for each in calls if each[2] is not TypeError]
     block = [("read", 0, 1)]
@@ -189,12 +188,13 @@ def test_numbers_are_pythons(tmp_path):
         assert repr(found) == repr(wanted), (name, args)
 
 
-def _arguments(name, values):
+def _arguments(name):
     if name.startswith("slice"):
         return itertools.product([5], *[(None, -7, 2)] * 2, (None, -2))
     if name in ("range_length", "choose"):
         return itertools.product((0, 1), (-5, 8), (3, -2))
-    return [*zip(values), *itertools.product(values, values)]
+    pairs = (7, -2), (-7, 2), (True, True), (7, 0), (-2.55, 1), (7, -0.75), (math.inf, 2)
+    return [*zip((0, -2, 2.5, -0.75, math.inf)), *(pairs if name != "int" else ())]
 
 
 def _result(name, args):

@@ -1,4 +1,7 @@
-"""Published models give their own results from a saved graph and from ONNX Runtime."""
+"""Published models give their own results from a saved graph, ONNX Runtime and a C program."""
+
+import runpy
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -12,9 +15,15 @@ import jitloom as jt
 
 pytestmark = pytest.mark.jitloom_only
 
+CProgram = runpy.run_path(Path(__file__).parents[1] / "native_library.py")["CProgram"]
+
 
 def first(result):
     return result if isinstance(result, torch.Tensor) else next(iter(result.values()))
+
+
+def assert_close(found, wanted):
+    np.testing.assert_allclose(found, wanted, 1e-3, 1e-4 * np.abs(wanted).max(), strict=True)
 
 
 def assert_all_agree(model, examples):
@@ -31,9 +40,7 @@ def assert_all_agree(model, examples):
             wanted, saved = first(model(**inputs)).numpy(), first(loaded(**inputs)).numpy()
         exported = session.run(None, {name: x.numpy() for name, x in inputs.items()})[0]
         for found in saved, exported:
-            np.testing.assert_allclose(
-                found, wanted, 1e-3, 1e-4 * np.abs(wanted).max(), strict=True
-            )
+            assert_close(found, wanted)
 
 
 @pytest.mark.parametrize("name", ["microsoft/resnet-50", "sentence-transformers/all-MiniLM-L6-v2"])
@@ -46,6 +53,12 @@ def test_a_published_model(name):
     if "resnet" in name:
         examples = [{"pixel_values": torch.randn(batch, 3, 64, 64)} for batch in (2, 3, 1)]
     assert_all_agree(model, examples)
+    jt.export("m.pt2", library := Path("m.so").absolute())
+    program = CProgram(library)
+    for inputs in examples[1:]:
+        with torch.no_grad():
+            wanted = first(model(**inputs)).numpy()
+        assert_close(program(*[x.numpy() for x in inputs.values()])[0], wanted)
 
 
 @pytest.mark.parametrize("family", TRANSFORMERS)
