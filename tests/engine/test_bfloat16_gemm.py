@@ -147,6 +147,13 @@ def test_a_weight_is_prepacked_in_16_bits(rng):
     assert HOST_POOL.used_bytes - before < 0.5 * weight.nbytes
 
 
+def test_what_lies_between_two_layers_is_stored_in_16_bits():
+    x, weight = bfloat16(np.ones((128, 64))), bfloat16(np.ones((64, 64)))
+    gated = nn.silu(x @ weight) * (x @ (weight * 2).sync())
+    for results in ([gated], [nn.layer_norm(x @ weight + 1, [64])]):
+        assert jt.explain(*results).temporary_bytes < 2 * x.nbytes
+
+
 SUMS = """
 import hashlib, jitloom as jt, numpy as np
 rng = np.random.default_rng(0)

@@ -12,6 +12,7 @@ import math
 from typing import Any, NamedTuple
 
 from jitloom._engine.compiler import terms
+from jitloom._engine.compiler.graph_passes.contraction import is_widening
 from jitloom._engine.compiler.graph_passes.layout import Layouts
 from jitloom._engine.compiler.nest import ExternCall, Stage, Stages
 from jitloom._engine.compiler.target import ReductionShape, Target
@@ -41,7 +42,7 @@ from jitloom._engine.ir.expr import (
     volume,
 )
 from jitloom._engine.ir.graph import Graph
-from jitloom._engine.ir.node import Constant, Node, Parameter, Stored
+from jitloom._engine.ir.node import Constant, LibraryCall, Node, Parameter, Stored
 from jitloom._engine.ir.reindex import (
     IndexValue,
     Reduce,
@@ -82,6 +83,8 @@ class _InlineCost(NamedTuple):
     depth: int = 1
     non_affine_maps: int = 0
     """The most non-affine maps that one of its indices passes through."""
+    is_epilogue: bool = False
+    """Whether a library call could compute it in place of storing its own result."""
 
 
 def _choose_stored(graph: Graph, forced: set[Node], target: Target) -> set[Node]:
@@ -95,7 +98,9 @@ def _choose_stored(graph: Graph, forced: set[Node], target: Target) -> set[Node]
             if not _is_worth_storing(node, cost, readers[node], repeats.get(node, 1), target):
                 continue
         stages.add(node)
-        costs[node] = _InlineCost({node: _nbytes(node)} if node.type.size != 1 else {})
+        has_epilogue = isinstance(node.primitive, LibraryCall) and node.primitive.epilogue_space
+        reads: dict[object, int] = {node: _nbytes(node)} if node.type.size != 1 else {}
+        costs[node] = _InlineCost(reads, is_epilogue=bool(has_epilogue))
     return stages
 
 
@@ -103,12 +108,19 @@ def _nbytes(node: Node) -> int:
     return hint(node.type.size) * node.dtype.itemsize
 
 
+def _is_view(node: Node) -> bool:
+    """A widened 16-bit array counts too, since its source has the same values in half the bytes."""
+    if node.primitive is CAST:
+        return is_widening(node.args[0].dtype, node.dtype)
+    return isinstance(node.primitive, Reindex)
+
+
 def _reuse(graph: Graph) -> tuple[dict[Node, int], dict[Node, float]]:
     """How many nodes read each node, and how often each element is read, seen through views."""
     readers: dict[Node, int] = dict.fromkeys(graph.outputs, 1)
     repeats: dict[Node, float] = {}
     for node in reversed(graph.nodes):
-        is_view = isinstance(node.primitive, Reindex)
+        is_view = _is_view(node)
         for arg in set(node.args):
             readers[arg] = readers.get(arg, 0) + (readers[node] if is_view else 1)
             if is_view:
@@ -144,6 +156,11 @@ def _inline_cost(node: Node, args: list[_InlineCost], target: Target) -> _Inline
         1 + max((arg.depth for arg in args), default=0),
         max((arg.non_affine_maps for arg in args), default=0)
         + (isinstance(primitive, Reindex) and primitive.map.is_non_affine),
+        any(
+            cost.is_epilogue and arg.type.size == node.type.size
+            for arg, cost in zip(node.args, args, strict=True)
+        )
+        and not (isinstance(primitive, Reindex) and (len(args) > 1 or primitive.map.mask)),
     )
 
 
@@ -160,10 +177,16 @@ def _is_worth_storing(
         return True
     if inline.non_affine_maps >= target.max_non_affine_maps + is_expanded:
         return True
+    if (
+        inline.is_epilogue
+        and node.primitive is CAST
+        and is_widening(node.dtype, node.args[0].dtype)
+    ):
+        return True  # in half the bytes
     is_table = repeats >= 2 and inline.cost >= EXPENSIVE and nbytes <= target.max_table_bytes
     if isinstance(node.primitive, Reindex) and len(node.args) > 1:
         return repeats >= target.min_gather_repeats and nbytes <= target.max_table_bytes
-    if (is_expanded and not is_table) or isinstance(node.primitive, Reindex):
+    if (is_expanded and not is_table) or _is_view(node):
         return False
     if repeats >= 2 and inline.cost >= (EXPENSIVE if node.type.size == 1 else 1):
         return True
