@@ -3,8 +3,10 @@ BIN := .venv/bin
 NEWEST := 3.14
 # The tests import a small part of these packages, so compiling them all would waste a minute.
 PIP_LIBRARIES := .venv-libraries/bin/pip install --quiet --no-compile
+ON_ARM = CC=aarch64-linux-gnu-gcc PYTHONPATH=src qemu-aarch64 -cpu $(1) -L /usr/aarch64-linux-gnu \
+	.venv-aarch64/bin/python tests/engine/narrow_products.py
 
-.PHONY: demo test test-newest test-open-mpi test-libraries test-slow fuzz lint benchmark benchmark-published
+.PHONY: demo test test-newest test-aarch64 test-open-mpi test-libraries test-slow fuzz lint benchmark benchmark-published
 
 demo: .venv/.installed
 	$(BIN)/jitloom demo
@@ -15,6 +17,11 @@ test: .venv/.installed-dev
 # The converter interprets Python, and the engine counts its references.
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/python -m pytest -q -n auto --without-torch tests/static tests/engine
+
+# An emulated Python runs what the cross compiler makes. Only the second processor has dot products.
+test-aarch64: .venv-aarch64/.installed
+	test "$$($(call ON_ARM,cortex-a53))" = "FMA_f32 FMA_f32 FMA_f32 DOT_OF_BYTES"
+	test "$$($(call ON_ARM,max))" = "BFDOT FMA_f32 FMA_f32 SDOT"
 
 # The wheel of mpi4py loads either MPI. The jobs have more ranks than some hosts have cores.
 test-open-mpi: .venv/.installed-dev .venv-open-mpi/.installed
@@ -67,6 +74,15 @@ $(BIN)/pip:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-newest" --override-channels \
 		--channel conda-forge python=$(NEWEST) pip
 	.venv-newest/bin/python -m pip install --quiet --editable . pytest pytest-xdist
+	@touch $@
+
+# It also needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
+.venv-aarch64/.installed: | $(BIN)/pip
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-aarch64" --override-channels \
+		--channel conda-forge --platform linux-aarch64 python=3.12
+	$(BIN)/pip install --quiet --no-compile --target .venv-aarch64/lib/python3.12/site-packages \
+		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --python-version 3.12 \
+		--only-binary :all: numpy ml_dtypes threadpoolctl tqdm
 	@touch $@
 
 .venv-open-mpi/.installed:

@@ -18,17 +18,16 @@ float multiply_add(long count, float factor) {
 }
 
 #ifdef __AVX512F__
-/* Likewise with four bytes in each lane. Only a processor with VNNI may call it. */
-float multiply_add_bytes(long count) {
-    vector chains[CHAINS] = {0}, total = {0};
-    for (; count > 0; count -= CHAINS * LANES * 4) {
-#pragma GCC unroll 32
-        for (int n = 0; n < CHAINS; n++) __asm__ volatile("vpdpbusd %1, %1, %0" : "+v"(chains[n]) : "v"(total));
+/* Likewise with a dot product of `group` elements in each lane, for a processor that has the instruction. */
+#define DOT_PRODUCTS(instruction, group)                                                    \
+    void instruction(long count) {                                                          \
+        vector chains[CHAINS] = {0}, factors = {0};                                         \
+        for (; count > 0; count -= CHAINS * LANES * group)                                  \
+            _Pragma("GCC unroll 32") for (int n = 0; n < CHAINS; n++)                       \
+                __asm__ volatile(#instruction " %1, %1, %0" : "+v"(chains[n]) : "v"(factors)); \
     }
-#pragma GCC unroll 32
-    for (int n = 0; n < CHAINS; n++) total += chains[n];
-    return total[0];
-}
+DOT_PRODUCTS(vdpbf16ps, 2)
+DOT_PRODUCTS(vpdpbusd, 4)
 #endif
 
 /* Several streams at once keep more reads in flight than one does. */

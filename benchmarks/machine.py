@@ -18,6 +18,7 @@ from jitloom._engine.backends.host import find_compiler
 
 MULTIPLY_ADDS = 2 * 10**9
 BYTES_READ = 1 << 30
+DOT_PRODUCTS = {"vdpbf16ps": "AVX512BF16", "vpdpbusd": "AVX512VNNI"}
 
 
 @cache
@@ -47,12 +48,12 @@ def multiply_add_peak():
     return len(calls) * MULTIPLY_ADDS / _seconds_in_parallel(_loops().multiply_add, calls)
 
 
-def byte_multiply_add_peak():
-    """The same for `vpdpbusd`, or None on a processor without it."""
-    if "AVX512VNNI" not in instruction_set().extensions:
+def dot_product_peak(instruction):
+    """The same for one of `DOT_PRODUCTS`, or None on a processor without it."""
+    if DOT_PRODUCTS[instruction] not in instruction_set().extensions:
         return None
     calls = [(ctypes.c_long(4 * MULTIPLY_ADDS),)] * thread_count()
-    return len(calls) * 4 * MULTIPLY_ADDS / _seconds_in_parallel(_loops().multiply_add_bytes, calls)
+    return len(calls) * 4 * MULTIPLY_ADDS / _seconds_in_parallel(_loops()[instruction], calls)
 
 
 def read_bandwidth():
