@@ -43,18 +43,25 @@ def weight(elements):
 
 
 def test_a_weight_is_held_once_for_any_number_of_rows(rng):
-    weight = torch.tensor(elements := small_integers(rng, 320, 301))
-    check_product(weight, elements)
-    before = HOST_POOL.used_bytes
-    for rows in 1, 2, 7, 20:
-        check_product(weight, elements, rows, times=2)
-        assert is_packed(weight)
-    assert HOST_POOL.used_bytes - before < weight.nbytes / 4
+    arrays = [small_integers(rng, 320, 301) for _ in range(3)]
+    weights, used = list(map(torch.tensor, arrays)), []
+    for rows in 20, 1, 2, 7, 20, 1:
+        x = small_integers(rng, rows, 301)
+        found = sum(torch.tensor(x) @ weight.T for weight in weights).tolist()
+        np.testing.assert_array_equal(found, x @ sum(arrays).T)
+        used.append(HOST_POOL.used_bytes)
+        assert list(map(is_packed, weights)) == [len(used) > 1] * 3
+    assert used[-1] - used[0] < weights[0].nbytes / 2
+
+
+def test_a_lone_matrix_times_a_vector_is_not_packed(elements):
+    matrix, vector = jt.array(elements), jt.array(elements[:1].T)
+    assert not library_calls(matrix @ vector)
 
 
 def test_a_streamed_weight_gives_the_same_bits_packed_or_not(rng):
     elements = rng.standard_normal((150, 333), np.float32)
-    for rows in 1, 5, 13, 24, 25, 31, 265, 600:
+    for rows in 2, 5, 13, 24, 25, 31, 265, 600:
         x, weight = rng.standard_normal((rows, 333), np.float32), torch.tensor(elements)
         first, second = ((torch.tensor(x) @ weight.T).numpy() for _ in range(2))
         assert is_packed(weight)

@@ -59,7 +59,8 @@ def _stays_packed(contraction: Contraction) -> bool:
     batch, _, n, k = contraction.hints
     dtype = contraction.rhs.node.dtype
     is_large = n >= tile_n(contraction.dtype) and n * k * dtype.itemsize >= MIN_REPLACED_BYTES
-    is_one_matrix = contraction.rhs.is_weight and batch == 1 and not contraction.is_transposed
+    is_whole = batch == 1 and n * k == hint(contraction.rhs.node.type.size)
+    is_one_matrix = contraction.rhs.is_weight and is_whole and not contraction.is_transposed
     return is_one_matrix and is_large and _microkernel(contraction).rhs is dtype
 
 

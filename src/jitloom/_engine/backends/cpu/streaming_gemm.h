@@ -118,8 +118,9 @@ INLINE void streaming_gemm(const index_t *args, index_t begin, index_t end, void
             plain_block_t plain = {0};
             tile.panel = (const packed_vec *)own_panel, tile.next_block.at = (const char *)own_panel;
             if (call.packed) {
+                const index_t lead = strips > 1 ? part * runs * STEP_BYTES : BLOCK_BYTES / 4; /* one strip reads a block only once */
                 tile.panel = (const packed_vec *)(packed + n0 * k_size + k0 * TILE_N);
-                tile.next_block.at = wraps && m0 + height < call.rows.size ? (const char *)packed : (const char *)tile.panel + part * runs * STEP_BYTES;
+                tile.next_block.at = wraps && m0 + height < call.rows.size ? (const char *)packed : (const char *)tile.panel + lead;
             } else {
                 const int k_is_dense = list_offsets(call.rhs_k, k0 * K_GROUP, steps * K_GROUP, k_at);
                 pack_block(rhs, call.columns, n0, width, k_at, steps * K_GROUP, k_is_dense, own_panel, 0);

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -22,6 +22,8 @@ from jitloom._engine.ir.reindex import IndexMap, Reindex, Tf32Factor, index_map,
 
 MIN_RUN = 16
 """An axis that a view cuts into shorter runs, as a pool's gradient does, makes a GEMM crawl."""
+MIN_WEIGHTS = 3
+"""Fewer matrices are more likely a solver's, which a loop nest multiplies with no packing."""
 
 
 @dataclass(frozen=True)
@@ -170,11 +172,11 @@ def find_factors(node: Node) -> tuple[Factor, Factor] | None:
 
 
 def match_contraction(
-    node: Node, map: IndexMap, weights: Container[Primitive] = ()
+    node: Node, map: IndexMap, weights: Collection[Primitive] = ()
 ) -> tuple[Contraction, IndexMap] | None:
     """The sum of `node` along `map` as a contraction, and the map from its result to the sum's.
 
-    A vector times a matrix is one only if that matrix is among the inputs `weights`.
+    A vector times a matrix is one only if that matrix is one of a model's `weights`.
     """
     if node.primitive is not MUL or not node.dtype.is_float:
         return None
@@ -192,7 +194,7 @@ def match_contraction(
 
 
 def _factor_choices(
-    node: Node, kept: frozenset[Axis], weights: Container[Primitive]
+    node: Node, kept: frozenset[Axis], weights: Collection[Primitive]
 ) -> Iterator[tuple[Factor, Factor]]:
     """Deepest views first. A shallower one restores the axes of a factor that is a broadcast,
     such as the gradient of a sum, or leaves an awkward reshape to be copied."""
@@ -201,10 +203,9 @@ def _factor_choices(
 
     def reused(arg: Node) -> Iterator[Factor]:
         for view in _views(arg):
-            if view.node.primitive in weights:
-                yield replace(view, is_weight=True)
-            elif 2 * hint(view.node.type.size) <= size:
-                yield view
+            is_weight = view.node.primitive in weights
+            if 2 * hint(view.node.type.size) <= size or (is_weight and len(weights) >= MIN_WEIGHTS):
+                yield replace(view, is_weight=True) if is_weight else view
 
     lhs_views, rhs_views = ([*reused(arg)][::-1] for arg in node.args)
     for lhs, rhs in ((lhs, rhs) for lhs in lhs_views for rhs in rhs_views):

@@ -18,7 +18,7 @@ from jitloom._engine.ir.elementwise import ADD, CAST, OPS, constant, where
 from jitloom._engine.ir.expr import Axis, Index, affine, hint, product, total
 from jitloom._engine.ir.fourier import Fourier
 from jitloom._engine.ir.graph import Graph, row_major
-from jitloom._engine.ir.node import ArrayType, Node, stored
+from jitloom._engine.ir.node import ArrayType, Node, Primitive, stored
 from jitloom._engine.ir.reindex import (
     IndexMap,
     Reduce,
@@ -31,17 +31,14 @@ from jitloom._engine.ir.reindex import (
 )
 from jitloom._engine.ir.row_ops import ArgSort, PrefixReduce
 
+MIN_WEIGHT_SIZE = 1 << 14
+
 
 def select_library_calls(graph: Graph, target: Target) -> Graph:
     """Nodes are visited in order, so a device sees the layouts that its operands will have."""
     layouts = Layouts(graph.inputs)
     readers = graph.readers()
-    packs_weights = "prepack" in target.graph_passes
-    weights = {
-        each.node.primitive
-        for each in graph.inputs
-        if packs_weights and each.is_lasting and len(readers.get(each.node, ())) == 1
-    }
+    weights = _weights(graph, readers) if "prepack" in target.graph_passes else ()
 
     def rule(node: Node, old: Node) -> Node:
         primitive = node.primitive
@@ -66,6 +63,13 @@ def select_library_calls(graph: Graph, target: Target) -> Graph:
         return as_gather(node, target)
 
     return graph.rewritten(rule)
+
+
+def _weights(graph: Graph, readers: dict[Node, list[Node]]) -> set[Primitive]:
+    """The large inputs that outlive the run, and are read once."""
+    lasting = (each.node for each in graph.inputs if each.is_lasting)
+    large = (node for node in lasting if hint(node.type.size) >= MIN_WEIGHT_SIZE)
+    return {node.primitive for node in large if len(readers.get(node, ())) == 1}
 
 
 def without_library_calls(graph: Graph, target: Target) -> Graph:
