@@ -1,5 +1,5 @@
 """PyTorch's tools for making models smaller, of which there is dynamic quantisation."""
 
-from jitloom.torch._compat.absent import absent
+from jitloom.torch._compat.absent import absent as _absent
 
-__getattr__ = absent(__name__)
+__getattr__ = _absent(__name__)
