@@ -62,8 +62,8 @@ def _integer_linear(x: Any, codes: Any, scales: Any, bias: Any, width: int) -> A
 
 
 @pure
-def _rounded(x: Any, scales: Any) -> Any:
-    return apply(type(scales), ops.rounded_input, (x, scales))
+def _rounded(x: Any, codes: Any, scales: Any) -> Any:
+    return apply(type(codes), ops.rounded_input, (x, codes, scales))
 
 
 def _linear(layer: Any, input: Any) -> Any:
@@ -77,7 +77,7 @@ def _quantized_class(base: type, method: str, names: tuple[str, ...], mode: Mode
     own = getattr(base, method)
 
     def with_rounding(layer: Any, x: Any) -> Any:
-        return own(layer, _rounded(x, layer.weight_scales))
+        return own(layer, _rounded(x, layer.weight_codes, layer.weight_scales))
 
     if mode != "own":
         members[method] = _linear if mode == "linear" else with_rounding

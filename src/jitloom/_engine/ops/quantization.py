@@ -127,13 +127,20 @@ def _(grad: Node, out: Node, groups: Node) -> Gradients:
     return (grad,)  # the straight-through estimator
 
 
+def _rounded(x: Node, codes: Node, scales: Node) -> Node:
+    """Padded like the weight. Beside int8 codes this is the larger error, so its groups are 16."""
+    groups = _in_groups(x, scales.shape[1])
+    if codes.dtype is INT8:
+        groups = reshape(groups, (*x.shape[:-1], 2 * scales.shape[1], HALF))
+    return _in_rows(_rounded_groups(groups))
+
+
 @composite
-def rounded_input(x: Node, scales: Node) -> Node:
+def rounded_input(x: Node, codes: Node, scales: Node) -> Node:
     """What `quantized_linear` makes of `x`. In 16 bits it would be rounded again, so it stays."""
-    if x.dtype is not FLOAT32:
+    if x.dtype is not FLOAT32 or not x.ndim or x.shape[-1] > scales.shape[1] * GROUP:
         return x
-    groups = _in_groups(x, scales.shape[1] if x.shape[-1] == scales.shape[1] * GROUP else None)
-    return _with_width(_in_rows(_rounded_groups(groups)), x.shape[-1])
+    return _with_width(_rounded(x, codes, scales), x.shape[-1])
 
 
 @saves(SAME)
@@ -143,5 +150,5 @@ def quantized_linear(x: Node, codes: Node, scales: Node, bias: Node | None, *, w
     """`linear` in integers: each group of the input is rounded to int8 first."""
     if x.shape[-1:] != (width,) or not x.dtype.is_float:
         raise ShapeError(f"A quantised layer takes {width} floats in each row, but got {x.type}.")
-    rounded = _in_rows(_rounded_groups(_in_groups(x.cast(x.dtype.working), scales.shape[1])))
+    rounded = _rounded(x.cast(x.dtype.working), codes, scales)
     return linear(rounded, _decoded(codes, scales), bias).cast(x.dtype)
