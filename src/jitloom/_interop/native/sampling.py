@@ -5,18 +5,20 @@ from __future__ import annotations
 import math
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from itertools import islice, product
 from typing import Any, TypeAlias
 
 from jitloom._capture.program.numbers import FUNCTIONS
+from jitloom._capture.serialize.graphs import size_classes
 from jitloom._capture.serialize.stages import Stage
 from jitloom._interop.exported_model import ExportedModel, Operand, walk
 
 USUAL_BATCH, USUAL_LENGTH = 8, 128
 """Kernels for any size are tuned for these: the first for an axis 0, the second for others."""
 EXTENTS = *range(1, 10), 12, 16, 17, 32, 33, 64, 65, 128, 129, 256, 512, 513, 1024, 4096, 1 << 16
-MAX_STARTS = 600
+MAX_STARTS, MAX_SWEPT = 1024, 400
 MAX_ELEMENTS = 1 << 31
 MAX_PATHS, ROUNDS = 64, 6
 READ_INTS = 5, 40, 3, 2, 1, 0, -1, -2, -5
@@ -62,30 +64,51 @@ def all_starts(model: ExportedModel) -> list[Known]:
         for axis, variable in enumerate(each.extents)
         if variable is not None
     }
-    usual = [USUAL_LENGTH if axis else USUAL_BATCH for axis, _ in places.values()]
+    usual = {n: USUAL_LENGTH if axis else USUAL_BATCH for n, (axis, _) in places.items()}
     # Extents that must agree need not have one name, but mostly lie on the same axis.
-    groupings = [(*places,), (0,) * len(places), *zip(*places.values(), strict=True)]
-    found = {sizes for labels in dict.fromkeys(groupings) for sizes in _combinations(labels)}
+    labelings = [*places], [0] * len(places), *zip(*places.values(), strict=True)
+    groupings = {_groups(dict(zip(places, labels, strict=True))) for labels in labelings}
+    landmarks = cache(partial(_landmarks, _Paths(model.block), usual))
+    found = {
+        tuple(sorted((n, size) for group, size in zip(groups, sizes, strict=True) for n in group))
+        for groups in groupings
+        for sizes in _combinations(list(map(landmarks, groups)))
+    }
 
-    def oddness(sizes: tuple[int, ...]) -> tuple[Any, ...]:
-        distance = sum(abs(math.log(a / b)) for a, b in zip(sizes, usual, strict=True))
-        return sizes.count(1), distance, sizes
+    def oddness(start: tuple[tuple[int, int], ...]) -> tuple[Any, ...]:
+        distance = sum(abs(math.log(size / usual[n])) for n, size in start)
+        return sum(size == 1 for _, size in start), distance, start
 
-    starts = (dict(zip(places, sizes, strict=True)) for sizes in sorted(found, key=oddness))
-    return [each for each in starts if _is_possible(model, each)]
+    return [x for x in map(dict, sorted(found, key=oddness)) if _is_possible(model, x)]
 
 
-def _combinations(labels: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    """Those with one label are equal."""
-    groups, rng = list(dict.fromkeys(labels)), random.Random(0)
-    choices: list[Sequence[int]] = list(islice(product((8, 1), repeat=len(groups)), MAX_STARTS))
-    if len(EXTENTS) ** len(groups) <= MAX_STARTS:
-        choices += product(EXTENTS, repeat=len(groups))
+def _groups(labels: dict[int, int]) -> tuple[tuple[int, ...], ...]:
+    return tuple(
+        {x: tuple([n for n in labels if labels[n] == x]) for x in labels.values()}.values()
+    )
+
+
+def _landmarks(paths: _Paths, usual: Known, group: Sequence[int]) -> list[int]:
+    """A value of these extents for each pattern of branches, and of sizes that are 0 or 1."""
+    found: dict[Hashable, int] = {}
+    for size in (usual[group[0]], *range(MAX_SWEPT, 0, -1)):
+        paths.met.clear()
+        paths.run(paths.block, [usual | dict.fromkeys(group, size)])
+        pattern = {(stage, *size_classes(x)) for stage, met in paths.met.items() for x in met}
+        found.setdefault(frozenset(pattern), size)
+    return [*found.values()]
+
+
+def _combinations(landmarks: list[list[int]]) -> Iterator[Sequence[int]]:
+    """Of those, and then of other extents, at which a plan's guards may change."""
+    rng, count = random.Random(0), len(landmarks)
+    yield from islice(product(*landmarks), MAX_STARTS)
+    if len(EXTENTS) ** count <= MAX_STARTS:
+        yield from product(*[{*EXTENTS, *each} for each in landmarks])
     else:
-        for _ in range(2 * MAX_STARTS):
-            few = 1, USUAL_BATCH, USUAL_LENGTH, *rng.sample(EXTENTS, 3)
-            choices.append(rng.choices(few, k=len(groups)))
-    return (tuple([each[groups.index(label)] for label in labels]) for each in choices)
+        for _ in range(MAX_STARTS):
+            few = 1, USUAL_BATCH, USUAL_LENGTH, *rng.sample(EXTENTS, 2)
+            yield [rng.choice(rng.choice((few, each))) for each in landmarks]
 
 
 def _is_possible(model: ExportedModel, start: Known) -> bool:
@@ -100,6 +123,7 @@ class _Paths:
     """Runs the host's instructions, along every path that the known numbers leave open."""
 
     def __init__(self, block: Sequence[Any]) -> None:
+        self.block = block
         self.met: Sizes = defaultdict(dict)
         self._rng = random.Random(0)
         self._sizing = {n for each in walk(block) if each[0] == "stage" for n in each[-1].sizes}
@@ -119,7 +143,7 @@ class _Paths:
     def _after(self, instruction: Any, paths: list[Known]) -> list[Known]:
         match instruction:
             case "stage", *_, stage:
-                found = (tuple(map(known.get, stage.sizes)) for known in paths)
+                found: Any = (tuple(map(known.get, stage.sizes)) for known in paths)
                 self.met[stage].update((sizes, None) for sizes in found if None not in sizes)
             case "calculate", name, operands, target:
                 return [known for known in paths if _calculate(name, operands, target, known)]

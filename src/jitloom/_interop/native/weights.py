@@ -43,7 +43,7 @@ class WeightSection:
         return self._offsets[key]
 
     def _appended(self, data: NDArray[np.uint8]) -> int:
-        if (key := hashlib.sha256(data).digest()) not in self._offsets:
+        if (key := hashlib.sha256(data.data).digest()) not in self._offsets:
             self._offsets[key] = self._file.tell()
             self._file.write(data.data)
             # A kernel may read one whole vector from the last element.
