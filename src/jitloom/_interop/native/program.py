@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from string import Template
@@ -19,6 +20,8 @@ from jitloom._interop.native.literals import dtype_code, initializer, integers, 
 from jitloom._interop.native.tables import VariantWriter
 from jitloom._interop.native.variants import variants_of
 from jitloom._interop.native.weights import WeightSection
+
+_UNSAFE_IN_COMMENTS = re.compile(r"[^ -~]|[*\\/]")
 
 
 def _shipped(name: str) -> str:
@@ -102,9 +105,7 @@ class ProgramWriter:
         return Template(_shipped("interface.h.in")).substitute(
             name=self._prefix,
             instruction_set=instruction_sets.name_of(instruction_set()),
-            ports="\n".join(
-                f" * {string(x)[1:-1]}".replace("\\077", "?").replace("/", "|") for x in lines
-            ),
+            ports="\n".join(f" * {_UNSAFE_IN_COMMENTS.sub('_', x)}" for x in lines),
             inputs=len(model.inputs),
             outputs=len(model.outputs),
         )

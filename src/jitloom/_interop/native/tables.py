@@ -29,7 +29,7 @@ class VariantWriter:
         self.most_words = self.most_slots = 1
 
     def definition(self, name: str, stage: Stage, variant: Variant) -> str:
-        """Of a `variant_t`."""
+        """Of a `variant_t` of library.c."""
         words, sizes = self._words(stage, variant), _SizeWriter()
         sizes.require(variant)
         patches = [(n, sizes.index(x)) for n, x in enumerate(words) if isinstance(x, Expr)]

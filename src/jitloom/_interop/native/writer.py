@@ -56,7 +56,7 @@ def write(
     with replacing(path.with_suffix(".h")) as header_file, replacing(path) as library_file:
         header, library = job.run()
         header_file.write(header.encode())
-        header_file.flush()
+        header_file.flush()  # so that a full disk fails before either file is replaced
         library_file.write(library)
 
 
@@ -70,8 +70,8 @@ class _Job(NamedTuple):
         """The header and the library."""
         if self.target != instruction_set():
             return _in_new_process(self)
-        with tempfile.TemporaryDirectory(prefix="jitloom-") as folder, LOCK:
-            with (weights := Path(folder, "weights")).open("wb") as file:
+        with tempfile.TemporaryDirectory(prefix="jitloom-") as folder:
+            with (weights := Path(folder, "weights")).open("wb") as file, LOCK:
                 section = WeightSection(file)
                 program = ProgramWriter(self.model, self.prefix, self.specialize, section)
                 source = program.source()
