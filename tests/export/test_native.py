@@ -125,15 +125,17 @@ def test_a_sharded_loop_serves_several_threads_with_the_same_bits(path, rng):
         np.testing.assert_equal((first, second), (alone(x), first))
 
 
-def test_a_weight_is_held_once_and_packed(path, rng):
-    layer = nn.Linear(512, 512)
-    weight = layer.weight.numpy()
-    library = exported(layer, path, InputSpec(["batch", 512]), specialize=[{"batch": 3}])
+def test_a_models_weights_are_held_once_and_packed(path, rng):
+    net = nn.Sequential(*[nn.Linear(256, 256, bias=False) for _ in range(3)])
+    weights = [each.numpy() for each in net.parameters()]
+    library = exported(net, path, InputSpec(["batch", 256]), specialize=[{"batch": 3}])
     for batch in 1, 3, 300:
-        x = floats(rng, batch, 512)
-        np.testing.assert_allclose(library(x)[0], x @ weight.T + layer.bias.numpy(), atol=1e-4)
-    assert path.stat().st_size < 1.5 * weight.nbytes
-    assert weight[0].tobytes() not in path.read_bytes()
+        x = floats(rng, batch, 256)
+        wanted = x @ weights[0].T @ weights[1].T @ weights[2].T
+        np.testing.assert_allclose(library(x)[0], wanted, atol=1e-4)
+    content = path.read_bytes()
+    assert len(content) < 4 * weights[0].nbytes
+    assert not any(each[0].tobytes() in content for each in weights)
 
 
 def test_bad_inputs_give_a_status_and_a_message(path):
