@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import jitloom as jt
 from jitloom._engine.counters import COUNTERS
-from jitloom._interop.dynamo import tensors, write_watch
+from jitloom._interop.dynamo import recording, tensors, write_watch
 from jitloom.dynamo import backend, explain
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore:The .grad attr")
@@ -219,6 +219,14 @@ def test_strided_inputs_and_copies_in_kernels():
     check(lambda a, b, c: (a * b * c, c.clone(), c.clone(), torch.ones(2)), args)
 
 
+def test_a_gradient_has_the_strides_of_its_parameter_even_on_an_axis_of_one(reference):
+    x = torch.randn(2, 5, 5, 4).permute(0, 3, 1, 2)
+    for memory_format in torch.contiguous_format, torch.channels_last:
+        layer = nn.Conv2d(4, 4, 3, groups=4).to(memory_format=memory_format)
+        compiled(layer)(x).sum().backward()
+        assert layer.weight.grad.stride() == layer.weight.stride()
+
+
 def test_inputs_that_share_what_is_written(reference):
     def function(a, b):
         a += 1
@@ -256,8 +264,72 @@ def test_dynamic_shapes_share_a_plan(reference):
         plans, x = COUNTERS.plans, torch.randn(rows, 4)
         assert_close(ours(x, rows / 3), function(x, rows / 3))
     assert COUNTERS.plans == plans
-    # From here on, recording so small a graph pays only for sizes that come again.
-    assert [bool(explain(ours, x, 0.5).fallbacks) for _ in range(4)] == [True, True, False, False]
+    assert not explain(ours, x, 0.5).fallbacks
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    run, found = recording.Recorder.run, []
+    monkeypatch.setattr(recording.Recorder, "run", lambda *x: found.append(1) or run(*x))
+    return found
+
+
+def decodes(x, cache):
+    keys = torch.cat([cache, x[:, -1:]], 1)[:, -9:]
+    positions = torch.arange(x.size(1)) + cache.size(1)
+    heads = keys[:, None].expand(-1, 2, -1, -1)
+    return F.scaled_dot_product_attention(x[:, None], heads, heads), keys, positions, keys.shape
+
+
+DYNAMIC = {
+    "decoder": decodes,
+    "slices": lambda x, y: (
+        x[:, 1:6:2] * 2,
+        y[:, -2] + y[:, x.size(1) // 4],
+        y[:, : x.size(1)] + 1,
+    ),
+    "numbers": lambda x, y: (x / x.size(1) + y.size(1), x.new_ones(y.size(1), 2), y.mean(1)),
+    "strided": lambda x, y: F.dropout(x.transpose(0, 1).reshape(-1, 2, 2)).sum() * y,
+    "layers": lambda x, y: F.conv1d(F.pad(y.mT, (1, 2)), x[:, :2].mT, stride=2).flatten(1),
+}
+
+
+@pytest.mark.parametrize("name", DYNAMIC)
+def test_a_recording_serves_all_sizes_that_its_guards_allow(name, reference, recordings):
+    ours = compiled(function := DYNAMIC[name], dynamic=True)
+    for m, n in (13, 19), (9, 7), (6, 6), (15, 23), (12, 27):
+        count, args = len(recordings), lambda m=m, n=n: (leaf(3, m, 4), leaf(3, n, 5)[..., 1:])
+        found, expected = outcome(ours, args), outcome(function, args)
+        assert_close(found[0], expected[0], rtol=1e-4, atol=1e-4)
+        assert found[1:] == expected[1:]
+        assert len(recordings) == count or n < 20
+    assert not explain(ours, *args()).fallbacks
+
+
+def test_numbers_that_keep_changing_are_not_recorded_each_time(reference, recordings):
+    def function(x, scale):
+        return (x * scale).sum(1).tril(x.size(0) - 9) + x.size(0) ** -0.5
+
+    ours = compiled(function, dynamic=True)
+    for rows in range(4, 24):
+        count, x = len(recordings), torch.randn(rows, 3, 2)
+        assert_close(ours(x, rows / 7), function(x, rows / 7))
+        assert len(recordings) == count or rows < 20
+    assert [each.op for each in explain(ours, x, 0.3).fallbacks] == ["tril"]
+
+
+def test_results_can_be_resized_and_large_storages_are_reused_only_when_free(
+    reference, monkeypatch
+):
+    ours = compiled(torch.neg)
+    assert ours(torch.ones(3)).resize_(100_000).fill_(2).sum() == 200_000
+    monkeypatch.setattr(tensors, "MIN_PARALLEL_BYTES", 0)
+    monkeypatch.setattr(tensors, "MIN_MAPPED_BYTES", 0)
+    view, storage = ours(torch.ones(3))[1:], ours(torch.ones(3)).untyped_storage()
+    address = ours(torch.zeros(3)).data_ptr()
+    assert (view.tolist(), torch.Tensor(storage).tolist()) == ([-1] * 2, [-1] * 3)
+    assert (result := ours(torch.ones(3))).data_ptr() == address
+    assert result.resize_(100_000)[:3].tolist() == [-1] * 3
 
 
 def test_autocast_outside_and_inside(reference):

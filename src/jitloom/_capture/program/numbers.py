@@ -127,6 +127,7 @@ class Number(SymbolicNumber):
     __sub__, __rsub__ = _method("sub"), _method("sub", reflected=True)
     __mul__, __rmul__ = _method("mul"), _method("mul", reflected=True)
     __floordiv__, __mod__, __neg__ = _method("floordiv"), _method("mod"), _method("neg")
+    __rfloordiv__, __rmod__ = _method("floordiv", reflected=True), _method("mod", reflected=True)
     __lt__, __le__, __gt__, __ge__ = map(_method, ("lt", "le", "gt", "ge"))
     __eq__, __ne__ = _method("eq"), _method("ne")
 

@@ -156,11 +156,28 @@ class Call:
         builders = partial(_trace, key), partial(_Signature, key)
         signature, symbols = _SIGNATURES.lookup(key, vector, *builders)
         extents = iter(signature.extents(symbols))
-
-        self.op = op
-        self.operands = operands
-        self.attributes = attributes
+        self.op, self.operands, self.attributes = op, operands, attributes
         self.outputs = tuple([restore_shape(each, extents) for each in signature.outputs])
+        self._describe(signature, sizes, symbols)
+
+    @classmethod
+    def of_body(
+        cls,
+        op: Composite[..., Any],
+        operands: OperandTypes,
+        attributes: Attributes,
+        body: Body,
+        outputs: Iterable[ArrayType | None],
+    ) -> Call:
+        """For sizes that are `SymbolicNumber`s, on which the caller has traced `body`."""
+        self, (erased, sizes) = cls.__new__(cls), op.erase_sizes(attributes)
+        self.op, self.operands, self.attributes = op, operands, attributes
+        self.outputs = tuple(outputs)
+        self._describe(_Signature((op, erased, tuple(map(erase_shape, operands))), body), sizes, [])
+        return self
+
+    def _describe(self, signature: _Signature, sizes: list[int], symbols: list[int]) -> None:
+        operands = self.operands
         self.has_0d_output = signature.has_0d_output
         self.has_floats, self.has_indices = signature.has_floats, signature.has_indices
         """As `operand_kinds` gives them."""

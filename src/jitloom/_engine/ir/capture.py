@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,16 @@ class SymbolicNumber:
     """Stands for a Python number that may differ in each replay."""
 
     __slots__ = ()
+
+
+def is_symbolic(value: object) -> bool:
+    """Whether code that runs natively has got a `SymbolicNumber`. Interpreted code sees none."""
+    return issubclass(type(value), SymbolicNumber)
+
+
+def as_extent(value: Any) -> int:
+    """`operator.index`, except that a size which varies stays symbolic."""
+    return value if type(value) is int or is_symbolic(value) else operator.index(value)
 
 
 @intrinsic

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jitloom._engine.errors import DTypeError, ShapeError
 from jitloom._engine.ir.algebra import coordinates
 from jitloom._engine.ir.autodiff import WithGradient
+from jitloom._engine.ir.capture import as_extent, is_symbolic
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.dtypes import INT32, INT64, DType
 from jitloom._engine.ir.elementwise import MAXIMUM, broadcast_shapes, check_index, constant, where
@@ -58,9 +59,20 @@ def span(bounds: slice, extent: int) -> Any:
     """The entry for a slice."""
     if bounds.start is None and bounds.stop is None and bounds.step is None:
         return WHOLE
-    start, stop, step = bounds.indices(extent)
-    count = len(range(start, stop, step))
+    varies = is_symbolic(extent) or is_symbolic(bounds.start) or is_symbolic(bounds.stop)
+    if varies and (step := 1 if bounds.step is None else operator.index(bounds.step)) > 0:
+        start, stop = _clamped(bounds.start, 0, extent), _clamped(bounds.stop, extent, extent)
+        count = max((stop - start + step - 1) // step, 0)
+    else:
+        start, stop, step = bounds.indices(extent)
+        count = len(range(start, stop, step))
     return (start, count, step) if count else (max(start, 0), 0, 1)
+
+
+def _clamped(bound: Any, default: int, extent: int) -> int:
+    """As `slice.indices` has it, which would fix a symbolic size at its present value."""
+    position = default if bound is None else as_extent(bound)
+    return max(position + extent, 0) if position < 0 else min(extent, position)
 
 
 def _axes_taken(items: Sequence[Any]) -> int:
@@ -106,7 +118,7 @@ def resolve(items: Sequence[Any], shape: Sequence[int]) -> Key:
             elif item is LOOKUP:
                 key.append(LOOKUP)
             elif -extent <= item < extent:
-                key.append(operator.index(item) % extent)
+                key.append(as_extent(item) % extent)
             else:
                 raise out_of_range(item, axis, extent)
             axis += 1

@@ -54,7 +54,10 @@ class Subgraph:
 
     def plan(self, graph: PendingGraph, others: Iterable[list[int]] = ()) -> BoundPlan:
         """For the sizes of `graph`. Those in which `others` differ are symbols at once."""
-        sizes, donated = self._biased(side_vector(graph)), self._signature.donated
+        return self.plan_at(side_vector(graph), others)
+
+    def plan_at(self, vector: list[int], others: Iterable[list[int]] = ()) -> BoundPlan:
+        sizes, donated = self._biased(vector), self._signature.donated
         upcoming = lambda: chain(map(self._biased, others), self._moved(sizes))  # noqa: E731
         return self._executable.plan(sizes, self._orders, donated, upcoming)
 

@@ -15,8 +15,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from jitloom._engine.ir.capture import is_symbolic
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.tensor.layout import is_compact
+from jitloom._interop.dynamo.symbols import Binding
+from jitloom._interop.dynamo.tensors import TensorType
 from jitloom.torch._tensor import devices, dtypes
 from jitloom.torch._tensor.size import Size
 from jitloom.torch._tensor.tensor import Tensor
@@ -34,6 +37,8 @@ _OF_NUMBERS = {
     *(torch._check, torch.ops.aten._assert_scalar.default, torch._C._log_api_usage_once),
 }
 """They take no tensor, and need to run only once for the same numbers."""
+_OF_EXACT_NUMBERS = operator.truediv, operator.pow, torch.sym_float
+"""Symbolic sizes have no such arithmetic."""
 _SIZE_QUERIES = frozenset(("size", "dim", "numel", "nelement"))
 _ATTRIBUTES = frozenset(("T", "mT", "values", "indices"))
 _SPARSE_POSITIONS = {"embedding": 6, "embedding_bag": 7}
@@ -80,9 +85,7 @@ def _hints(sizes: Any) -> Shape:
 
 
 def axis_order(tensor: torch.Tensor) -> Shape:
-    """From outermost to innermost, such that a dense layout has the tensor's very strides."""
-    shape, strides = _hints(tensor.shape), _hints(tensor.stride())
-    return tuple(sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1)))
+    return TensorType(_hints(tensor.shape), _hints(tensor.stride()), tensor.dtype).order
 
 
 def is_alias(node: Node) -> bool:
@@ -104,9 +107,21 @@ def handles_tensors(node: Node) -> bool:
     return not is_plumbing and any(map(has_tensors, (node, *node.all_input_nodes)))
 
 
-def plain_result(result: Any) -> Any:
+def plain_result(result: Any, bound: Binding) -> Any:
     """jitloom's number or `Size` as PyTorch's."""
-    return torch.Size(result) if isinstance(result, Size) else result
+    if isinstance(result, Size):
+        return torch.Size(map(bound, result))
+    if isinstance(result, tuple | list):
+        return type(result)([plain_result(each, bound) for each in result])
+    return bound(result)
+
+
+def varying_axes(node: Node) -> list[bool] | None:
+    """Which extents of a tensor Dynamo lets vary. None if its strides are static too."""
+    tensor = example(node)
+    if all(type(n) is int for n in (*tensor.shape, *tensor.stride())):
+        return None
+    return [type(n) is not int for n in tensor.shape]
 
 
 def unwraps_float(node: Node) -> bool:
@@ -183,11 +198,16 @@ class Op:
             math.prod(_hints(x.shape)) * x.dtype.itemsize for x in tensors_in(example(node))
         )
         """At the sizes that Dynamo saw."""
+        self.exact_sizes: set[int] = set()
+        """The values of symbols that its recordings have been fixed to."""
 
     def record(self, values: dict[Node, Any]) -> Any:
         node = self.node
         keywords = {key: _translated(each, values) for key, each in node.kwargs.items()}
-        result = self._function(*[_translated(each, values) for each in node.args], **keywords)
+        args = [_translated(each, values) for each in node.args]
+        if self._function in _OF_EXACT_NUMBERS and not self._results:
+            args = [operator.index(x) if is_symbolic(x) else x for x in args]
+        result = self._function(*args, **keywords)
         for x, (dtype, rank, extents) in zip(
             tensors_in(result, Tensor), self._results, strict=True
         ):

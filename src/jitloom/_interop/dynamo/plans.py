@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
 import torch
 
-from jitloom._engine.backends.base import Device
+from jitloom._capture.program.numbers import Number
 from jitloom._engine.backends.cpu.device import CpuDevice
 from jitloom._engine.backends.cpu.openmp import parallel_entry, set_team
 from jitloom._engine.backends.cpu.runner import BACKGROUND
 from jitloom._engine.backends.memory import Memory
 from jitloom._engine.counters import COUNTERS
 from jitloom._engine.ir.call import Call
+from jitloom._engine.ir.graph import Order
 from jitloom._engine.ir.node import Shape, topological
+from jitloom._engine.ir.sizes import collect_guards
+from jitloom._engine.runtime.executable import BoundPlan
 from jitloom._engine.runtime.pending import wire
-from jitloom._engine.runtime.subgraphs import Signature, subgraph_for
+from jitloom._engine.runtime.subgraphs import Signature, Subgraph, side_vector, subgraph_for
 from jitloom._engine.runtime.value import Value, is_virtual, move
 from jitloom._engine.tensor.layout import dense
-from jitloom._interop.dynamo.recording import laid_out
-from jitloom._interop.dynamo.tensors import TensorType, as_tensor, with_strides
+from jitloom._interop.dynamo.recording import Recorder, laid_out
+from jitloom._interop.dynamo.symbols import Binding
+from jitloom._interop.dynamo.tensors import TensorType, with_strides
 
 _OPENMP = parallel_entry(torch._C.__file__)
 
@@ -35,44 +40,90 @@ def pending(roots: Iterable[Value], known: Collection[Value]) -> list[Value]:
     return sorted(topological(unknown(roots), lambda x: unknown(x.args)), key=attrgetter("serial"))
 
 
-class Launch:
-    """One plan that computes `results` and `saved` from `inputs`, which have an `order`."""
+class Computation:
+    """It computes `results` and `saved` from `inputs`, at any sizes that were recorded for."""
 
     def __init__(
         self,
         results: Sequence[tuple[Value, Shape]],
         saved: Sequence[Value],
         inputs: Sequence[Value],
-        device: Device,
+        recorder: Recorder,
     ) -> None:
         """Each result comes with the order of axes that its tensor is to have."""
         outputs = [*[laid_out(*each) for each in results], *saved]
         positions = {value: n for n, value in enumerate(inputs)}
-        graph = wire(pending(outputs, positions))
+        self._graph = graph = wire(pending(outputs, positions))
         slots = {value: n for n, value in enumerate(graph.calls)}
-        signature = Signature(graph.wiring, tuple([slots[each] for each in outputs]), ())
-        orders = tuple([leaf.order for leaf in graph.leaves])
-        self.bound = subgraph_for(graph, signature, orders, device).plan(graph)
-        self.bound.load()
-        for value, order in zip(outputs, self.bound.plan.orders, strict=True):
-            value.order = order
-        self._types = [_types(x, order) for x, (_, order) in zip(outputs, results, strict=False)]
+        self._signature = Signature(graph.wiring, tuple([slots[each] for each in outputs]), ())
+        self._device = device = recorder.device
+        self._results = [(dense_type(x, order), order) for x, order in results]
         self.reads = [positions[leaf] for leaf in graph.leaves if leaf in positions]
-        """The inputs whose memory `run` takes."""
+        """The inputs whose memory a launch takes."""
+        self._saved_inputs = [n for n, x in enumerate(graph.leaves) if x.call is not None]
         self._constants = [None if x in positions else move(x, device) for x in graph.leaves]
+        self._sizes = side_vector(graph)
+        self._varying_sizes, self._varying_constants = map(_numbers, (self._sizes, self._constants))
         self._origins = [_Origin(each.call) for each in graph.calls]
-        self._runner = device.runner if isinstance(device, CpuDevice) else None
+        self._subgraphs: dict[tuple[Order, ...], Subgraph] = {}
+
+    def at(self, bound: Binding, saved: Mapping[Value, Order]) -> Launch:
+        """`saved` has the layouts that another plan has chosen for those inputs."""
+        sizes, others, constants = self._sizes.copy(), self._sizes.copy(), self._constants.copy()
+        for number, slots in self._varying_sizes.items():
+            size = bound(number)
+            for slot in slots:
+                sizes[slot], others[slot] = size, 2 * size if abs(size) > 1 else size
+        for number, slots in self._varying_constants.items():
+            for slot in slots:
+                constants[slot] = bound(number)
+        leaves = self._graph.leaves
+        key = tuple([saved[leaves[n]] for n in self._saved_inputs])
+        if key not in self._subgraphs:
+            orders = tuple([saved[x] if x in saved else x.order for x in leaves])
+            self._subgraphs[key] = subgraph_for(self._graph, self._signature, orders, self._device)
+        plan = self._subgraphs[key].plan_at(sizes, [others])
+        plan.load()
+        types = {x: x.at(bound) for x in {type for type, _ in self._results}}
+        pairs = zip(self._results, plan.plan.orders, strict=False)
+        layouts = [_layouts(types[type], wanted, own) for (type, wanted), own in pairs]
+        return Launch(plan, layouts, constants, self._origins)
+
+
+def _numbers(items: Sequence[Any]) -> dict[Number, list[int]]:
+    """The positions of each."""
+    found: dict[Number, list[int]] = {}
+    for position, item in enumerate(items):
+        if type(item) is Number:
+            found.setdefault(item, []).append(position)
+    return found
+
+
+class Launch:
+    """A computation at exact sizes."""
+
+    def __init__(
+        self,
+        bound: BoundPlan,
+        types: list[tuple[TensorType, TensorType]],
+        constants: list[Any],
+        origins: list[_Origin],
+    ) -> None:
+        self.bound, self._types, self._constants, self._origins = bound, types, constants, origins
+        self._runner = bound.device.runner if isinstance(bound.device, CpuDevice) else None
 
     @property
     def kernel_count(self) -> int:
         return len(self.bound.plan.kernels)
 
-    def tensors(self, results: Sequence[Memory]) -> list[torch.Tensor]:
+    def tensors(
+        self, results: Sequence[Memory], convert: Callable[[Memory, TensorType], torch.Tensor]
+    ) -> list[torch.Tensor]:
         """The first of a run's results, as the tensors that were asked for."""
         return [
-            as_tensor(memory, own)
+            convert(memory, own)
             if own is wanted
-            else with_strides(as_tensor(memory, own), wanted.strides)
+            else with_strides(convert(memory, own), wanted.strides)
             for memory, (own, wanted) in zip(results, self._types, strict=False)
         ]
 
@@ -97,11 +148,13 @@ def dense_type(value: Value, order: Shape = ()) -> TensorType:
     return TensorType(shape, strides, getattr(torch, value.type.dtype.name))
 
 
-def _types(value: Value, order: Shape) -> tuple[TensorType, TensorType]:
-    """As it lies, and as it is wanted. The reference device has only one layout."""
-    wanted, units = dense_type(value, order), [axis for axis in order if axis not in value.order]
-    is_as_wanted = value.order == tuple([axis for axis in order if axis not in units])
-    return wanted if is_as_wanted else dense_type(value, (*units, *value.order)), wanted
+@lru_cache(maxsize=256)
+def _layouts(type: TensorType, wanted: Shape, own: Order) -> tuple[TensorType, TensorType]:
+    """A result as it lies, and as it is wanted. The reference device has only one layout."""
+    units = [axis for axis in wanted if axis not in own]
+    if own == tuple([axis for axis in wanted if axis not in units]):
+        return type, type
+    return type._replace(strides=dense(type.shape, True, (*units, *own)).strides), type
 
 
 class _Origin:
@@ -120,8 +173,9 @@ def values_to_save(gradients: Iterable[Value], boundary: int) -> list[Value]:
     def is_computed_later(value: Value) -> bool:
         return value.serial > boundary or _is_recomputed(value)
 
-    needed = topological(gradients, lambda x: x.args if is_computed_later(x) else ())
-    return [x for x in needed if x.call is not None and not is_computed_later(x)]
+    with collect_guards():  # which are dropped, since any choice is right at any sizes
+        needed = topological(gradients, lambda x: x.args if is_computed_later(x) else ())
+        return [x for x in needed if x.call is not None and not is_computed_later(x)]
 
 
 def _is_recomputed(value: Value) -> bool:

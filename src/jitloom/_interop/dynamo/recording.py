@@ -17,7 +17,7 @@ from jitloom._engine.ir.call import Call
 from jitloom._engine.ir.capture import GraphBreak, reporting_to
 from jitloom._engine.ir.composite import composite
 from jitloom._engine.ir.node import Node as IrNode
-from jitloom._engine.ir.node import Shape, concrete_type, stored
+from jitloom._engine.ir.node import Shape, stored
 from jitloom._engine.ops import shapes
 from jitloom._engine.runtime.checks import FAILED
 from jitloom._engine.runtime.collector import young_collections_only
@@ -29,11 +29,17 @@ from jitloom._engine.tensor.context import PLACEMENT
 from jitloom._engine.tensor.flushing import LIVE_TENSORS
 from jitloom._engine.tensor.tape import STOPPED, Tracked
 from jitloom._interop.dynamo import nodes
+from jitloom._interop.dynamo.symbols import Binding, Symbols
 from jitloom._interop.dynamo.tensors import TensorType
 from jitloom.torch._tensor.grad_mode import set_grad_enabled
 from jitloom.torch._tensor.recording import record
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.amp import autocast
+
+LIGHT_BYTES = 1 << 16
+"""PyTorch runs an op with a smaller result sooner than its segment is recorded again."""
+MAX_EXACT_VALUES = 4
+"""A number that has had more counts as one that keeps changing."""
 
 
 class Modes(NamedTuple):
@@ -58,24 +64,25 @@ class Mask(NamedTuple):
     type: TensorType
     p: float
 
-    def draw(self) -> torch.Tensor:
-        shape, strides, dtype = self.type
-        mask = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-        return (mask.bernoulli_(1 - self.p) if self.p < 1 else mask.zero_()).reshape(-1)
+    def draw(self, bound: Binding) -> torch.Tensor:
+        shape, strides, dtype = self.type.at(bound)
+        mask, p = torch.empty_strided(shape, strides, dtype=dtype, device="cpu"), bound(self.p)
+        return (mask.bernoulli_(1 - p) if p < 1 else mask.zero_()).reshape(-1)
 
 
-class Recorder:
+class Recorder(Symbols):
     """Stands where a capture's recorder does, so that no op can read elements or compute."""
 
     call_back: Any = operator.call
 
     def __init__(self) -> None:
+        super().__init__()
         is_on_host = PLACEMENT.device.pool is HOST_POOL
         self.device = PLACEMENT.device if is_on_host else device_named("cpu")
         self.masks: dict[Value, Mask] = {}
         self._drawn: set[Value] = set()
         """The masks that no dropout has taken yet."""
-        self._node: Any = None
+        self._op: nodes.Op | None = None
 
     @contextmanager
     def recording(self, modes: Modes) -> Iterator[None]:
@@ -95,7 +102,9 @@ class Recorder:
         shape, strides, dtype = type
         is_compact = layout.is_compact(shape, strides)
         own = shape if is_compact else (layout.span(shape, strides),)
-        value = Value(None, (), concrete_type(own, nodes.DTYPES[dtype]._engine), self.device, None)
+        value = Value(
+            None, (), self.array_type(own, nodes.DTYPES[dtype]._engine), self.device, None
+        )
         order = layout.axis_order(strides) if is_compact and 0 not in shape else range(len(own))
         value.order = tuple([axis for axis in order if own[axis] != 1])
         x = new_tensor(Tensor, value, STOPPED)
@@ -108,7 +117,7 @@ class Recorder:
         """Add each node's result to `values`."""
         doubts = []
         for op in ops:
-            self._node = node = op.node
+            self._op, node = op, op.node
             if not all(map(values.__contains__, op.sources)):
                 raise Unrecordable(node, "it reads a tuple that PyTorch has made")
             try:
@@ -122,6 +131,7 @@ class Recorder:
                 pair = base_of(result)._storage, base_of(x)._storage
                 if (pair[0] is pair[1]) != op.is_alias:
                     doubts += [(node, each, each.touched_at) for each in pair]
+        self._op = None
         for op in ops:  # PyTorch would make this view again, from a base that lacks the gradient
             if nodes.name_of(op.node) == "detach" and values[op.node].requires_grad:
                 raise Unrecordable(op.node, "its result takes a gradient through a write")
@@ -146,22 +156,30 @@ class Recorder:
     def recorded(self, call: Call, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
         for value in filter(None, outputs):
             value.status = FAILED  # so that no flush takes it for pending work
-        if self._drawn and call.op.name in ("dropout", "alpha_dropout"):
+        if self._op and self._drawn and call.op.name in ("dropout", "alpha_dropout"):
             x, mask, _, p = operands
             self._drawn.remove(mask)
             type = TensorType(mask.type.shape, (1,), torch.bool)
-            if nodes.name_of(self._node) in ("dropout", "alpha_dropout"):  # in the order of memory
-                order = nodes.axis_order(nodes.example(self._node))
+            if nodes.name_of(node := self._op.node) in ("dropout", "alpha_dropout"):  # as they lie
+                order = nodes.axis_order(nodes.example(node))
                 type = TensorType(*layout.dense(x.type.shape, True, order)[:2], torch.bool)
             self.masks[mask] = Mask(type, p.memory)
+
+    def specialize(self, number: Any) -> int:
+        value = super().specialize(number)
+        if self._op is not None and self._op.result_bytes < LIGHT_BYTES:
+            self._op.exact_sizes.add(value)
+            if len(self._op.exact_sizes) > MAX_EXACT_VALUES:
+                raise GraphBreak("it needs the exact value of a size that varies")
+        return value
 
     def warn(self, message: str) -> None:
         raise GraphBreak("it gives a warning")
 
     def _ignore(self, *args: Any, **keywords: Any) -> None:
-        """The engine keeps the tape, and all sizes are known."""
+        """The engine keeps the tape."""
 
-    taped = rebinding = saved = propagate = symbolic_call = _ignore
+    taped = rebinding = saved = propagate = _ignore
 
 
 @composite

@@ -6,10 +6,10 @@ there afterwards, and PyTorch makes the views that leave it, so aliases are what
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import islice, zip_longest
 from operator import attrgetter
-from statistics import median
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -17,21 +17,21 @@ from torch.autograd import forward_ad
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from jitloom._engine.backends.base import CheckFailure
+from jitloom._engine.backends.base import LOCK, CheckFailure
 from jitloom._engine.backends.settings import SETTINGS
 from jitloom._engine.bounded import BoundedCache
+from jitloom._engine.ir.node import Shape
+from jitloom._engine.ir.sizes import SizeCache
 from jitloom._engine.tensor.context import PLACEMENT
+from jitloom._engine.tensor.layout import dense, is_compact
 from jitloom._interop.dynamo import nodes
 from jitloom._interop.dynamo.nodes import example
-from jitloom._interop.dynamo.recording import Modes, Recorder, Unrecordable
+from jitloom._interop.dynamo.recording import MAX_EXACT_VALUES, Modes, Recorder, Unrecordable
 from jitloom._interop.dynamo.tensors import TensorType, with_strides
-from jitloom._interop.dynamo.variant import Output, Tensors, Variant
+from jitloom._interop.dynamo.variant import Output, Recording, Tensors, Variant
 
 MAX_SIGNATURES = 512
-LIGHT_BYTES = 1 << 16
-"""PyTorch runs an op with a smaller result sooner than jitloom records it."""
-FREE_SIGNATURES, REPEATS = 4, 3
-"""A segment of such ops records its first signatures at once, and others when they repeat."""
+MAX_STRUCTURES = 128
 
 Values: TypeAlias = dict[Node, Any]
 Step: TypeAlias = "InPyTorch | Segment"
@@ -76,8 +76,22 @@ class _Compiled(NamedTuple):
     numbers: Values
 
 
+class _Recorded(NamedTuple):
+    recorder: Recorder
+    recording: Recording | None
+    writes: list[tuple[int, bool]]
+    numbers: Values
+
+    def at(self, vector: list[Any]) -> _Compiled:
+        bound = self.recorder.binding(vector)
+        numbers = {node: nodes.plain_result(x, bound) for node, x in self.numbers.items()}
+        variant = self.recording and Variant(self.recording, vector, bound)
+        return _Compiled(variant, self.writes, numbers)
+
+
 class Segment:
-    """Consecutive nodes that jitloom has ops for. They are recorded again for each signature."""
+    """Consecutive nodes that jitloom has ops for. They are recorded on symbols for the sizes that
+    Dynamo lets vary, and that recording is bound to each signature."""
 
     def __init__(self, ops: Sequence[nodes.Op], positions: Mapping[Node, int]) -> None:
         self._ops, self._positions = ops, positions
@@ -103,9 +117,15 @@ class Segment:
         self._by_signature: BoundedCache[Any, _Compiled | list[Step]] = BoundedCache(MAX_SIGNATURES)
         self._splits: dict[tuple[Node, str], list[Step]] = {}
         self._fallbacks: dict[str, list[Step]] = {}
-        lengths = [op.result_bytes for op in ops if op.result_bytes and not op.is_alias]
-        self._is_light = median(lengths or [0]) < LIGHT_BYTES
-        self._sightings: BoundedCache[int, int] = BoundedCache(8 * MAX_SIGNATURES)
+        self._varying = {
+            n: axes
+            for n, x in enumerate(self._tensors)
+            if (axes := nodes.varying_axes(x)) is not None
+        }
+        self._static = [n for n in range(len(self._tensors)) if n not in self._varying]
+        self._contexts: BoundedCache[Any, object] = BoundedCache(MAX_STRUCTURES)
+        """Each stands in signatures for the modes and the types of all tensors that are static."""
+        self._recorded: SizeCache[_Recorded | list[Step]] = SizeCache(MAX_STRUCTURES)
         self.latest: Variant | None = None
 
     def run(self, values: Values) -> list[Step] | None:
@@ -114,13 +134,14 @@ class Segment:
         if not _PLAIN.issuperset(map(type, tensors)) or _is_transforming():
             return self._in_pytorch("a tensor is of a subclass, or is being transformed")
         modes, numbers = Modes.current(), [values[x] for x in self._numbers]
-        types = *map(_TYPE, tensors), *map(torch.Tensor.stride, tensors)
-        signature = modes, PLACEMENT.device, SETTINGS.plan_key, repr(numbers), types
+        static, varying = ([tensors[n] for n in each] for each in (self._static, self._varying))
+        fixed = modes, PLACEMENT.device, SETTINGS.plan_key, *_types(static)
+        context = self._contexts.get(fixed) or self._contexts.put(fixed, object())
+        signature = context, repr(numbers), *_types(varying)
         if (found := self._by_signature.get(signature)) is None:
-            # A checkpoint's second pass must save what its first one did, and so run alike.
-            if not (modes.grad_enabled or self._repays_recording(hash(signature))):
-                return self._in_pytorch("it is small, and these sizes have not repeated yet")
-            found = self._by_signature.put(signature, self._compile(tensors, numbers, modes))
+            with LOCK:
+                found = self._compile(context, tensors, numbers, modes)
+            self._by_signature.put(signature, found)
         if isinstance(found, list):
             return found
         if found.writes and _overlap(tensors, [n for n, _ in found.writes]):
@@ -139,13 +160,6 @@ class Segment:
         for node in self._dead:
             del values[node]
         return None
-
-    def _repays_recording(self, signature: int) -> bool:
-        """Not for each new length of a decoder's cache, nor to evict what is just as likely."""
-        if not self._is_light or len(self._by_signature) < FREE_SIGNATURES:
-            return True
-        count = self._sightings.put(signature, self._sightings.get(signature, 0) + 1)
-        return count >= REPEATS and len(self._by_signature) < MAX_SIGNATURES
 
     def _compute(self, found: _Compiled, tensors: Tensors, numbers: list[Any]) -> Tensors:
         self.latest = found.variant
@@ -167,11 +181,56 @@ class Segment:
         results = [*[values[x] for x in self._bases], *[tensors[n] for n in written]]
         return list(nodes.tensors_in(results))
 
-    def _compile(self, tensors: Tensors, numbers: list[Any], modes: Modes) -> Any:
-        recorder = Recorder()
+    def _compile(
+        self, context: object, tensors: Tensors, numbers: list[Any], modes: Modes
+    ) -> _Compiled | list[Step]:
+        """The structure is the signature without the sizes that vary, which form a vector."""
+        structure, vector, orders = list[Any](), list[int](), dict[int, Shape | None]()
+        changed = list[int]()  # other sizes, so that the first recording has symbols already
+        for n, axes in self._varying.items():
+            (shape, *kind), strides = _TYPE(tensors[n]), tensors[n].stride()
+            orders[n] = order = _compact_order(shape, strides)
+            structure += order, *kind
+            vector += (sizes := shape if order is not None else (*shape, *strides))
+            changed += [
+                2 * k if x and k > 1 else k for k, x in zip_longest(sizes, axes, fillvalue=1)
+            ]
+        vector += (ints := [x for x in numbers if type(x) is int])
+        changed += [2 * k if abs(k) > 1 else k for k in ints]
+        floats = [n for n, x in enumerate(numbers) if _keeps_changing(self._numbers[n], x)]
+        others = repr(
+            [type(x) if type(x) is int or n in floats else x for n, x in enumerate(numbers)]
+        )
+
+        def record(sizes: list[int]) -> _Recorded | list[Step]:
+            return self._record_or_split(sizes, orders, floats, tensors, numbers, modes)
+
+        key = context, others, *structure
+        found, sizes = self._recorded.lookup(key, vector, record, lambda x: x, lambda: [changed])
+        return found if isinstance(found, list) else found.at([*sizes, *reversed(numbers)])
+
+    def _record_or_split(
+        self,
+        vector: list[int],
+        orders: Mapping[int, Shape | None],
+        floats: list[int],
+        tensors: Tensors,
+        numbers: list[Any],
+        modes: Modes,
+    ) -> _Recorded | list[Step]:
+        recorder, types = Recorder(), [*map(TensorType.of, tensors)]
+        sizes = map(recorder.number, vector)
         try:
             with recorder.recording(modes):
-                return self._record(recorder, tensors, numbers, modes)
+                for n, order in orders.items():
+                    shape = tuple(islice(sizes, rank := tensors[n].ndim))
+                    strides = islice(sizes, rank) if order is None else dense(shape, True, order)[1]
+                    types[n] = TensorType(shape, tuple(strides), tensors[n].dtype)
+                own = [next(sizes) if type(x) is int else x for x in numbers]
+                for n in floats:
+                    own[n] = recorder.float_input(n, numbers[n])
+                tracked = [x.requires_grad and modes.grad_enabled for x in tensors]
+                return self._record(recorder, zip(types, tracked, strict=True), own, modes)
         except Unrecordable as error:
             key = error.node, error.reason
         if key not in self._splits:
@@ -183,12 +242,16 @@ class Segment:
         return self._splits[key]
 
     def _record(
-        self, recorder: Recorder, tensors: Tensors, numbers: list[Any], modes: Modes
-    ) -> _Compiled:
+        self,
+        recorder: Recorder,
+        tensors: Iterable[tuple[TensorType, bool]],
+        numbers: list[Any],
+        modes: Modes,
+    ) -> _Recorded:
         values, inputs, before = dict(zip(self._numbers, numbers, strict=True)), [], []
-        for node, tensor in zip(self._tensors, tensors, strict=True):
-            memory, values[node] = recorder.placeholder(type := TensorType.of(tensor))
-            values[node].requires_grad = tensor.requires_grad and modes.grad_enabled
+        for node, (type, requires_grad) in zip(self._tensors, tensors, strict=True):
+            memory, values[node] = recorder.placeholder(type)
+            values[node].requires_grad = requires_grad
             before.append(values[node]._storage.value)
             inputs.append((type, memory, values[node]._grad_fn))
         recorder.run(self._ops, values)
@@ -201,15 +264,32 @@ class Segment:
             if values[node]._storage.value is not before[n]:
                 writes.append((n, values[node]._version > 0))
                 outputs += recorder.outputs(values[node], example(node))
-        results = {x: nodes.plain_result(values[x]) for x in self._results_without_tensors}
-        return _Compiled(
-            Variant(recorder, modes, inputs, outputs) if outputs else None, writes, results
-        )
+        results = {x: values[x] for x in self._results_without_tensors}
+        recording = Recording(recorder, modes, inputs, outputs) if outputs else None
+        return _Recorded(recorder, recording, writes, results)
 
     def _in_pytorch(self, reason: str) -> list[Step]:
         if reason not in self._fallbacks:
             self._fallbacks[reason] = [InPyTorch(x, reason, self._positions) for x in self.nodes]
         return self._fallbacks[reason]
+
+
+def _keeps_changing(node: Node, value: Any) -> bool:
+    """For a float. Dynamo lets constants such as a dropout's rate vary too, and ops need those."""
+    seen = node.meta.setdefault("jitloom_floats", set())
+    if type(value) is float and len(seen) <= MAX_EXACT_VALUES:
+        seen.add(value)
+    return type(value) is float and len(seen) > MAX_EXACT_VALUES
+
+
+def _types(tensors: Tensors) -> tuple[Any, ...]:
+    return *map(_TYPE, tensors), *map(torch.Tensor.stride, tensors)
+
+
+@lru_cache(maxsize=256)
+def _compact_order(shape: Shape, strides: Shape) -> Shape | None:
+    type = TensorType(tuple(shape), strides, torch.bool)
+    return type.order if is_compact(type.shape, strides) else None
 
 
 def _same_operand(node: Node) -> Node | None:

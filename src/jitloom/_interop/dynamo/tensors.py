@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import math
+from collections import deque
 from collections.abc import Sequence
+from ctypes import memmove
+from sys import getrefcount
 from typing import NamedTuple
 from weakref import ref
 
 import numpy as np
 import torch
 
+from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.memory import HOST_POOL, Memory, borrowed_memory
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.tensor.layout import span
 from jitloom._engine.tensor.storage import RawBytes
+from jitloom._interop.dynamo.symbols import Binding
 from jitloom._interop.dynamo.write_watch import WriteWatch, watch
 
 MIN_WATCHED_BYTES = 1 << 14
 LONG_WATCH = 16
 """So many calls repay the page faults that end a watch."""
+MIN_PARALLEL_BYTES, MIN_MAPPED_BYTES = 1 << 20, 1 << 25
+_LARGE_STORAGES: deque[torch.UntypedStorage] = deque(maxlen=2)
+_IDLE_REFERENCES = 3
+"""From that queue, a loop's variable and the argument of `getrefcount`."""
 
 
 class TensorType(NamedTuple):
@@ -29,6 +39,15 @@ class TensorType(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> TensorType:
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    def at(self, bound: Binding) -> TensorType:
+        return TensorType(bound(self.shape), bound(self.strides), self.dtype)
+
+    @property
+    def order(self) -> Shape:
+        """From outermost to innermost, such that a dense layout has these very strides."""
+        shape, strides, _ = self
+        return tuple(sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1)))
 
     @property
     def nbytes(self) -> int:
@@ -46,6 +65,33 @@ def as_tensor(memory: Memory, type: TensorType) -> torch.Tensor:
     storage = torch.from_numpy(np.asarray(_Lent(memory, type.nbytes))).untyped_storage()
     empty = torch.empty(0, dtype=type.dtype, device="cpu")
     return empty.set_(storage, 0, type.shape, type.strides).data
+
+
+def copied_tensor(memory: Memory, type: TensorType) -> torch.Tensor:
+    """In a storage of PyTorch's own. A lent one cannot grow, and `resize_` fails on it only after
+    it has changed the tensor's shape."""
+    shape, strides, dtype = type
+    if (nbytes := math.prod(shape) * dtype.itemsize) < MIN_PARALLEL_BYTES:
+        result = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        memmove(result.data_ptr(), memory.address, nbytes)
+        return result
+    storage = _storage_of(nbytes)
+    storage.copy_(as_tensor(memory, type).untyped_storage())
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides).data
+
+
+def _storage_of(nbytes: int) -> torch.UntypedStorage:
+    """The latest large ones are reused, since `malloc` would map new pages each time."""
+    with LOCK:
+        for storage in _LARGE_STORAGES:
+            is_free = getrefcount(storage) == _IDLE_REFERENCES
+            if is_free and torch._C._storage_Use_Count(storage._cdata) == 1:
+                if storage.nbytes() == nbytes and storage.resizable() and not storage.is_shared():
+                    return storage
+        storage = torch.UntypedStorage(nbytes, device="cpu")
+        if nbytes >= MIN_MAPPED_BYTES:
+            _LARGE_STORAGES.append(storage)
+        return storage
 
 
 class _Lent(RawBytes):
@@ -103,6 +149,8 @@ class _Borrowed:
         self.watch, self._calls = watch, 0
         if watch is None:
             self._patience *= 4
+        elif self.memory.address != self.key[0]:  # a copy, which another thread may have outdated
+            self.memory = borrow(*self.key)
 
 
 _BORROWED: BoundedCache[tuple[int, int], _Borrowed] = BoundedCache(1 << 14)
@@ -123,10 +171,10 @@ def memories(
         key = tensor.data_ptr(), nbytes
         if (borrowed := _BORROWED.get(key)) is None:
             borrowed = _BORROWED.put(key, _Borrowed(tensor, key))
-        elif borrowed.refresh() and is_lasting:
+        elif borrowed.refresh() and is_lasting and not tensor.is_pinned():  # DMA goes unseen
             due[range(key[0], key[0] + nbytes)] = borrowed
-        found.append(borrowed.memory)
+        found.append(borrowed)
     if due:
         for borrowed, new in zip(due.values(), watch(list(due)), strict=True):
             borrowed.start(new)
-    return found
+    return [each.memory for each in found]

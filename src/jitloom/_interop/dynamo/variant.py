@@ -1,9 +1,9 @@
-"""A segment for one signature: a pure function of tensors, with its gradient."""
+"""A recorded segment as a pure function of tensors, with its gradient."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 
@@ -11,16 +11,20 @@ from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.memory import Memory
 from jitloom._engine.bounded import BoundedCache
 from jitloom._engine.ir.node import Shape
+from jitloom._engine.ir.sizes import Guard, collect_guards, compile_python, python_source
 from jitloom._engine.runtime.value import Value, next_serial
 from jitloom._engine.tensor import layout
 from jitloom._engine.tensor.backward import propagate
 from jitloom._engine.tensor.tape import STOPPED, GradNode, Tracked
-from jitloom._interop.dynamo.plans import Launch, dense_type, pending, values_to_save
+from jitloom._interop.dynamo.plans import Computation, Launch, dense_type, pending, values_to_save
 from jitloom._interop.dynamo.recording import Modes, Recorder
+from jitloom._interop.dynamo.symbols import Binding
 from jitloom._interop.dynamo.tensors import (
     TensorType,
     as_bytes,
+    as_tensor,
     borrow,
+    copied_tensor,
     memories,
     with_strides,
 )
@@ -33,7 +37,7 @@ Output: TypeAlias = tuple[Tracked, Shape]
 """With the order of its axes in memory."""
 
 
-class Variant:
+class Recording:
     """It is made while `recorder` records. The masks of its dropouts are its last inputs."""
 
     def __init__(
@@ -43,15 +47,40 @@ class Variant:
         inputs = inputs + [
             (TensorType(x.type.shape, (1,), torch.bool), x, STOPPED) for x in recorder.masks
         ]
-        self._lengths = [type.nbytes for type, _, _ in inputs]
-        self._may_last = [node.stopped for _, _, node in inputs]
+        self.lengths = [type.nbytes for type, _, _ in inputs]
+        self.may_last = [node.stopped for _, _, node in inputs]
         values = [value for _, value, _ in inputs]
         self.gradient = None
         if not all(node.stopped for (_, node), _ in outputs):
             self.gradient = _Gradient(recorder, inputs, [tracked for tracked, _ in outputs])
         saved = self.gradient.saved if self.gradient else []
         results = [(value, order) for (value, _), order in outputs]
-        self.launch = Launch(results, saved, values, recorder.device)
+        self.forward = Computation(results, saved, values, recorder)
+
+
+class Variant:
+    """A recording at the sizes that `vector` gives its symbols."""
+
+    def __init__(self, recording: Recording, vector: list[int], bound: Binding) -> None:
+        self.modes, self.masks, self.gradient = recording.modes, recording.masks, recording.gradient
+        self._vector, self._bound, self._reads = vector, bound, recording.forward.reads
+        self._lengths = [n if type(n) is int else bound(n) for n in recording.lengths]
+        self._may_last = recording.may_last
+        self.launch = recording.forward.at(bound, {})
+        self._backward: dict[Any, tuple[Launch, _Backward] | None] = {}
+
+    def backward(self, seeds: tuple[Shape | None, ...]) -> tuple[Launch, _Backward] | None:
+        """For seeds with their axes in these orders. None if it was not recorded for the sizes."""
+        if seeds not in self._backward:
+            gradient = cast("_Gradient", self.gradient)
+            found, launch = gradient.backward(seeds), None
+            if found.fits(self._vector):
+                orders = zip(
+                    gradient.saved[::-1], self.launch.bound.plan.orders[::-1], strict=False
+                )
+                launch = found.computation.at(gradient.recorder.binding(self._vector), dict(orders))
+            self._backward[seeds] = launch and (launch, found)
+        return self._backward[seeds]
 
     def memories(self, tensors: Tensors, positions: Sequence[int]) -> list[Memory]:
         """Of `tensors`, which are the inputs at these positions."""
@@ -60,26 +89,35 @@ class Variant:
 
     def forward(self, inputs: Tensors) -> tuple[list[torch.Tensor], list[Memory]]:
         """The outputs, and what is saved."""
-        reads = self.launch.reads
+        reads = self._reads
         with LOCK:
             results = self.launch.run(self.memories([inputs[n] for n in reads], reads))
-        outputs = self.launch.tensors(results)
+        outputs = self.launch.tensors(results, copied_tensor)
         return outputs, results[len(outputs) :]
 
     def __call__(self, inputs: Tensors, eager: Eager) -> Tensors:
         random_state = torch.get_rng_state() if self.masks and self.gradient else None
-        inputs = [*inputs, *[mask.draw() for mask in self.masks]]
+        inputs = [*inputs, *[mask.draw(self._bound) for mask in self.masks]]
         if self.gradient is None:
             return self.forward(inputs)[0]
         return JitloomFunction.apply(self, eager, random_state, *inputs)  # type: ignore[no-untyped-call,no-any-return]
 
 
+class _Backward(NamedTuple):
+    computation: Computation
+    """It reads the inputs, what is saved and the seeds."""
+    reached: list[int]
+    """The inputs whose gradients it gives."""
+    fits: Callable[[Sequence[int]], bool]
+
+
 class _Gradient:
-    """The tape of a variant, and a plan for each choice of the outputs that get a gradient."""
+    """The tape of a recording, and a backward pass for each choice of the outputs that get a gradient."""
 
     def __init__(self, recorder: Recorder, inputs: list[Input], outputs: list[Tracked]) -> None:
-        self._recorder, self.inputs, self.outputs = recorder, inputs, outputs
-        self._launches: BoundedCache[Any, Any] = BoundedCache(16)
+        self.recorder, self.inputs, self.outputs = recorder, inputs, outputs
+        self._backward: BoundedCache[Any, _Backward] = BoundedCache(16)
+        self._guards: dict[Guard, None] = {}
         boundary = next_serial()
         seeds = [None if node.stopped else dense_type(x) for x, node in outputs]
         gradients = self._record(seeds)[1].values()
@@ -93,29 +131,33 @@ class _Gradient:
         values, starts = [], []
         for type, (_, node) in zip(seeds, self.outputs, strict=True):
             if type is not None:
-                value, seed = self._recorder.placeholder(type)
+                value, seed = self.recorder.placeholder(type)
                 values.append(value)
                 starts.append((node, seed._tracked()))
         wanted = {node for _, _, node in self.inputs if not node.stopped}
         found, _ = propagate(starts, wanted, differentiable=False)
         return values, {n: found[x][0] for n, (_, _, x) in enumerate(self.inputs) if x in found}
 
-    def launch(self, seeds: tuple[TensorType | None, ...]) -> tuple[Launch, list[int]]:
-        """It reads the inputs, what is saved and the seeds, and gives these inputs' gradients."""
-        if (found := self._launches.get(seeds)) is None:
-            with self._recorder.recording(Modes(False, False, torch.bfloat16)):
-                values, gradients = self._record(seeds)
-                inputs = [*[value for _, value, _ in self.inputs], *self.saved, *values]
-                results = [(x, _gradient_order(self.inputs[n][0])) for n, x in gradients.items()]
-                launch = Launch(results, (), inputs, self._recorder.device)
-            found = self._launches.put(seeds, (launch, list(gradients)))
-        return found  # type: ignore[no-any-return]
+    def backward(self, seeds: tuple[Shape | None, ...]) -> _Backward:
+        if (found := self._backward.get(seeds)) is not None:
+            return found
+        modes = Modes(False, False, torch.bfloat16)
+        with self.recorder.recording(modes), collect_guards() as guards:
+            pairs = zip(self.outputs, seeds, strict=True)
+            types = [None if order is None else dense_type(x, order) for (x, _), order in pairs]
+            values, gradients = self._record(types)
+            inputs = [*[value for _, value, _ in self.inputs], *self.saved, *values]
+            results = [(x, _dense_order(self.inputs[n][0])) for n, x in gradients.items()]
+            computation = Computation(results, (), inputs, self.recorder)
+        self._guards |= guards  # a call that an earlier pass has traced leaves none again
+        tests = [f"{python_source(each.expr)} {each.relation} 0" for each in self._guards]
+        fits = compile_python(" and ".join(["True", *tests]))
+        return self._backward.put(seeds, _Backward(computation, list(gradients), fits))
 
 
-def _gradient_order(type: TensorType) -> Shape:
+def _dense_order(type: TensorType) -> Shape:
     """Autograd copies a gradient that is not laid out as its parameter is."""
-    is_compact = layout.is_compact(type.shape, type.strides)
-    return layout.axis_order(type.strides) if is_compact else tuple(range(len(type.shape)))
+    return type.order if layout.is_compact(*type[:2]) else tuple(range(len(type.shape)))
 
 
 class JitloomFunction(torch.autograd.Function):
@@ -128,6 +170,7 @@ class JitloomFunction(torch.autograd.Function):
         ctx.save_for_backward(*[inputs[n] for n in gradient.saved_inputs], *map(as_bytes, saved))
         # Only a double backward reads the others, so a write to them must not fail a plain one.
         ctx.unsaved = {n: (inputs[n], _version(inputs[n])) for n in gradient.unsaved_inputs}
+        ctx.strides = [inputs[n].stride() for n in gradient.saved_inputs]
         ctx.variant, ctx.eager, ctx.random_state = variant, eager, random_state
         ctx.set_materialize_grads(False)
         pairs = zip(outputs, gradient.outputs, strict=True)
@@ -138,15 +181,13 @@ class JitloomFunction(torch.autograd.Function):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *seeds: torch.Tensor | None) -> Any:
         gradient, tensors = ctx.variant.gradient, ctx.saved_tensors
-        inputs = {
-            n: with_strides(x, gradient.inputs[n][0].strides)
-            for n, x in zip(gradient.saved_inputs, tensors, strict=False)
-        }
+        restored = map(with_strides, tensors, ctx.strides)
+        inputs, found = dict(zip(gradient.saved_inputs, restored, strict=True)), None
         is_plain = all(seed is None or torch._C._has_storage(seed) for seed in seeds)
-        if (create_graph := torch.is_grad_enabled()) or not is_plain:  # batched or sparse
-            found = _gradients_in_pytorch(ctx, inputs, seeds, create_graph)
-        else:
+        if not (create_graph := torch.is_grad_enabled()) and is_plain:  # not batched or sparse
             found = _gradients(ctx.variant, inputs, tensors[len(inputs) :], seeds)
+        if found is None:
+            found = _gradients_in_pytorch(ctx, inputs, seeds, create_graph)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.unsaved = None
         return None, None, None, *map(found.get, range(len(gradient.inputs)))
@@ -156,26 +197,34 @@ def _version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def _compact(seed: torch.Tensor) -> torch.Tensor:
+    seed = seed.resolve_neg()
+    return seed if layout.is_compact(*TensorType.of(seed)[:2]) else seed.contiguous()
+
+
 def _gradients(
     variant: Variant,
     inputs: dict[int, torch.Tensor],
     saved: Tensors,
     seeds: Sequence[torch.Tensor | None],
-) -> dict[int, torch.Tensor]:
+) -> dict[int, torch.Tensor] | None:
     gradient = cast("_Gradient", variant.gradient)
     seeds = [
-        None if seed is None or node.stopped else seed.resolve_neg()
+        None if seed is None or node.stopped else _compact(seed)
         for seed, (_, node) in zip(seeds, gradient.outputs, strict=True)
     ]
     if not (given := [seed for seed in seeds if seed is not None]):
         return {}
-    launch, reached = gradient.launch(tuple([x if x is None else TensorType.of(x) for x in seeds]))
+    orders = tuple([x if x is None else TensorType.of(x).order for x in seeds])
     others = [borrow(x.data_ptr(), TensorType.of(x).nbytes) for x in (*saved, *given)]
     with LOCK:
+        if (found := variant.backward(orders)) is None:
+            return None
+        launch, (computation, reached, _) = found
         known = dict(zip(inputs, variant.memories([*inputs.values()], [*inputs]), strict=True))
         known.update(enumerate(others, len(gradient.inputs)))
-        results = launch.run(map(known.__getitem__, launch.reads))
-    return dict(zip(reached, launch.tensors(results), strict=True))
+        results = launch.run(map(known.__getitem__, computation.reads))
+    return dict(zip(reached, launch.tensors(results, as_tensor), strict=True))
 
 
 @torch.enable_grad()

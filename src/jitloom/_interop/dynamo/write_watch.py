@@ -122,7 +122,8 @@ _WATCHES: WeakSet[WriteWatch] = WeakSet()
 
 
 def watch(ranges: Sequence[range]) -> list[WriteWatch | None]:
-    """None for what has no whole page, and for shared memory, which has other page tables too."""
+    """None for what has no whole page, and for what changes unseen: shared memory, which has other
+    page tables too, and a file without a name, which has no time of modification to look up."""
     if (files := _files()) is None:
         return [None] * len(ranges)
     mappings, size = _mappings(), mmap.PAGESIZE
@@ -130,9 +131,10 @@ def watch(ranges: Sequence[range]) -> list[WriteWatch | None]:
     def watch_one(whole: range) -> WriteWatch | None:
         pages = range(-(-whole.start // size) * size, whole.stop // size * size)
         own = [each for each in mappings if each.start < whole.stop and whole.start < each.end]
-        if pages and not any(each.is_shared for each in own):
+        paths = {each.path for each in own if each.path[:1] == b"/"}
+        if pages and not any(x.is_shared for x in own) and None not in map(_modified_at, paths):
             with suppress(OSError):
-                return WriteWatch(files, whole, pages, {x.path for x in own if x.path[:1] == b"/"})
+                return WriteWatch(files, whole, pages, paths)
         return None
 
     return list(map(watch_one, ranges))

@@ -332,9 +332,9 @@ def arange(
     if dtype is not None and as_dtype(dtype) is NAMED["int64"]:  # the count too is of integers
         numbers = _truncated(numbers, dtype)
     start, end, step = numbers
-    if not all(map(math.isfinite, numbers)) or step == 0 or (end - start) * step < 0:
-        raise ShapeError(f"arange cannot go from {start} to {end} in steps of {step}.")
     is_whole = all(isinstance(each, int) for each in numbers)
+    if not (is_whole or all(map(math.isfinite, numbers))) or step == 0 or (end - start) * step < 0:
+        raise ShapeError(f"arange cannot go from {start} to {end} in steps of {step}.")
     target = as_dtype(dtype or (NAMED["int64"] if is_whole else DEFAULT.dtype))
     count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
     first, stride = _truncated([start, step], target)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from jitloom._engine.ir.capture import as_extent
 from jitloom._engine.ir.composite import Composite
 from jitloom._engine.ir.node import Shape
 from jitloom._engine.purity import pure
@@ -72,8 +72,8 @@ def ints(who: str, values: Any) -> tuple[int, ...]:
         if isinstance(values, _SEQUENCES) or (
             type(values) is not int and getattr(values, "ndim", None)
         ):
-            return tuple(map(operator.index, values))
-        return (operator.index(values),)
+            return tuple([each if type(each) is int else as_extent(each) for each in values])
+        return (as_extent(values),)
     except TypeError:
         raise TypeError(f"{who} expects integers, but got {values!r}.") from None
 
