@@ -39,6 +39,7 @@ if _typing.TYPE_CHECKING:
         depthwise_conv as depthwise_conv,
         distributed as distributed,
         distributions as distributions,
+        dynamo as dynamo,
         einops as einops,
         fft as fft,
         gradfunctional as gradfunctional,

@@ -285,7 +285,7 @@ DYNAMIC = {
     "decoder": decodes,
     "slices": lambda x, y: (
         x[:, 1:6:2] * 2,
-        y[:, -2] + y[:, x.size(1) // 4],
+        y[:, -2] + y[:, 1],
         y[:, : x.size(1)] + 1,
     ),
     "numbers": lambda x, y: (x / x.size(1) + y.size(1), x.new_ones(y.size(1), 2), y.mean(1)),
@@ -318,9 +318,7 @@ def test_numbers_that_keep_changing_are_not_recorded_each_time(reference, record
     assert [each.op for each in explain(ours, x, 0.3).fallbacks] == ["tril"]
 
 
-def test_results_can_be_resized_and_large_storages_are_reused_only_when_free(
-    reference, monkeypatch
-):
+def test_results_can_be_resized_and_only_free_storages_are_reused(reference, monkeypatch):
     ours = compiled(torch.neg)
     assert ours(torch.ones(3)).resize_(100_000).fill_(2).sum() == 200_000
     monkeypatch.setattr(tensors, "MIN_PARALLEL_BYTES", 0)

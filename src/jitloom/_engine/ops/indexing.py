@@ -118,7 +118,7 @@ def resolve(items: Sequence[Any], shape: Sequence[int]) -> Key:
             elif item is LOOKUP:
                 key.append(LOOKUP)
             elif -extent <= item < extent:
-                key.append(as_extent(item) % extent)
+                key.append(operator.index(item) % extent)
             else:
                 raise out_of_range(item, axis, extent)
             axis += 1

@@ -25,7 +25,7 @@ from jitloom._engine.runtime.subgraphs import Signature, Subgraph, side_vector, 
 from jitloom._engine.runtime.value import Value, is_virtual, move
 from jitloom._engine.tensor.layout import dense
 from jitloom._interop.dynamo.recording import Recorder, laid_out
-from jitloom._interop.dynamo.symbols import Binding
+from jitloom._interop.dynamo.symbols import Binding, another_size
 from jitloom._interop.dynamo.tensors import TensorType, with_strides
 
 _OPENMP = parallel_entry(torch._C.__file__)
@@ -73,14 +73,14 @@ class Computation:
         for number, slots in self._varying_sizes.items():
             size = bound(number)
             for slot in slots:
-                sizes[slot], others[slot] = size, 2 * size if abs(size) > 1 else size
+                sizes[slot], others[slot] = size, another_size(size)
         for number, slots in self._varying_constants.items():
             for slot in slots:
                 constants[slot] = bound(number)
         leaves = self._graph.leaves
         key = tuple([saved[leaves[n]] for n in self._saved_inputs])
         if key not in self._subgraphs:
-            orders = tuple([saved[x] if x in saved else x.order for x in leaves])
+            orders = tuple([x.order if x.call is None else saved[x] for x in leaves])
             self._subgraphs[key] = subgraph_for(self._graph, self._signature, orders, self._device)
         plan = self._subgraphs[key].plan_at(sizes, [others])
         plan.load()

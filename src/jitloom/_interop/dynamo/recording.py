@@ -166,12 +166,11 @@ class Recorder(Symbols):
             self.masks[mask] = Mask(type, p.memory)
 
     def specialize(self, number: Any) -> int:
-        value = super().specialize(number)
         if self._op is not None and self._op.result_bytes < LIGHT_BYTES:
-            self._op.exact_sizes.add(value)
+            self._op.exact_sizes.add(number.hint)
             if len(self._op.exact_sizes) > MAX_EXACT_VALUES:
                 raise GraphBreak("it needs the exact value of a size that varies")
-        return value
+        return super().specialize(number)
 
     def warn(self, message: str) -> None:
         raise GraphBreak("it gives a warning")

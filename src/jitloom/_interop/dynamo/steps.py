@@ -27,6 +27,7 @@ from jitloom._engine.tensor.layout import dense, is_compact
 from jitloom._interop.dynamo import nodes
 from jitloom._interop.dynamo.nodes import example
 from jitloom._interop.dynamo.recording import MAX_EXACT_VALUES, Modes, Recorder, Unrecordable
+from jitloom._interop.dynamo.symbols import another_size
 from jitloom._interop.dynamo.tensors import TensorType, with_strides
 from jitloom._interop.dynamo.variant import Output, Recording, Tensors, Variant
 
@@ -117,11 +118,8 @@ class Segment:
         self._by_signature: BoundedCache[Any, _Compiled | list[Step]] = BoundedCache(MAX_SIGNATURES)
         self._splits: dict[tuple[Node, str], list[Step]] = {}
         self._fallbacks: dict[str, list[Step]] = {}
-        self._varying = {
-            n: axes
-            for n, x in enumerate(self._tensors)
-            if (axes := nodes.varying_axes(x)) is not None
-        }
+        varying = enumerate(map(nodes.varying_axes, self._tensors))
+        self._varying = {n: axes for n, axes in varying if axes is not None}
         self._static = [n for n in range(len(self._tensors)) if n not in self._varying]
         self._contexts: BoundedCache[Any, object] = BoundedCache(MAX_STRUCTURES)
         """Each stands in signatures for the modes and the types of all tensors that are static."""
@@ -192,20 +190,17 @@ class Segment:
             orders[n] = order = _compact_order(shape, strides)
             structure += order, *kind
             vector += (sizes := shape if order is not None else (*shape, *strides))
-            changed += [
-                2 * k if x and k > 1 else k for k, x in zip_longest(sizes, axes, fillvalue=1)
-            ]
+            pairs = zip_longest(sizes, axes, fillvalue=True)
+            changed += [another_size(size) if varies else size for size, varies in pairs]
         vector += (ints := [x for x in numbers if type(x) is int])
-        changed += [2 * k if abs(k) > 1 else k for k in ints]
+        changed += map(another_size, ints)
         floats = [n for n, x in enumerate(numbers) if _keeps_changing(self._numbers[n], x)]
-        others = repr(
-            [type(x) if type(x) is int or n in floats else x for n, x in enumerate(numbers)]
-        )
+        others = [type(x) if type(x) is int or n in floats else x for n, x in enumerate(numbers)]
 
         def record(sizes: list[int]) -> _Recorded | list[Step]:
             return self._record_or_split(sizes, orders, floats, tensors, numbers, modes)
 
-        key = context, others, *structure
+        key = context, repr(others), *structure
         found, sizes = self._recorded.lookup(key, vector, record, lambda x: x, lambda: [changed])
         return found if isinstance(found, list) else found.at([*sizes, *reversed(numbers)])
 

@@ -31,6 +31,11 @@ Binding = Callable[[Any], Any]
 """Puts values in place of the `Number`s in nested tuples."""
 
 
+def another_size(size: int) -> int:
+    """One that a `SizeCache` gives the same symbol."""
+    return 2 * size if abs(size) > 1 else size
+
+
 class Symbols:
     """Equal sizes are one `Number`, and equal types and calls one object, as concrete ones are."""
 
@@ -78,7 +83,7 @@ class Symbols:
         def bound(x: Any) -> Any:
             if type(x) is Number:
                 return (vector if x.index < 0 else values)[x.index]
-            return tuple([*map(bound, x)]) if type(x) is tuple else x
+            return tuple(map(bound, x)) if type(x) is tuple else x
 
         return bound
 

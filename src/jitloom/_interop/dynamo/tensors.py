@@ -85,9 +85,10 @@ def _storage_of(nbytes: int) -> torch.UntypedStorage:
     with LOCK:
         for storage in _LARGE_STORAGES:
             is_free = getrefcount(storage) == _IDLE_REFERENCES
-            if is_free and torch._C._storage_Use_Count(storage._cdata) == 1:
-                if storage.nbytes() == nbytes and storage.resizable() and not storage.is_shared():
-                    return storage
+            is_free = is_free and torch._C._storage_Use_Count(storage._cdata) == 1
+            is_private = storage.resizable() and not storage.is_shared()
+            if is_free and is_private and storage.nbytes() == nbytes:
+                return storage
         storage = torch.UntypedStorage(nbytes, device="cpu")
         if nbytes >= MIN_MAPPED_BYTES:
             _LARGE_STORAGES.append(storage)

@@ -75,10 +75,9 @@ class Variant:
             gradient = cast("_Gradient", self.gradient)
             found, launch = gradient.backward(seeds), None
             if found.fits(self._vector):
-                orders = zip(
-                    gradient.saved[::-1], self.launch.bound.plan.orders[::-1], strict=False
-                )
-                launch = found.computation.at(gradient.recorder.binding(self._vector), dict(orders))
+                orders = self.launch.bound.plan.orders[len(gradient.outputs) :]
+                saved = dict(zip(gradient.saved, orders, strict=True))
+                launch = found.computation.at(gradient.recorder.binding(self._vector), saved)
             self._backward[seeds] = launch and (launch, found)
         return self._backward[seeds]
 
@@ -112,7 +111,7 @@ class _Backward(NamedTuple):
 
 
 class _Gradient:
-    """The tape of a recording, and a backward pass for each choice of the outputs that get a gradient."""
+    """The tape of a recording, and a backward pass for each choice and layout of the seeds."""
 
     def __init__(self, recorder: Recorder, inputs: list[Input], outputs: list[Tracked]) -> None:
         self.recorder, self.inputs, self.outputs = recorder, inputs, outputs

@@ -11,7 +11,7 @@ import numpy as np
 
 from jitloom._engine.backends.base import LOCK
 from jitloom._engine.errors import DTypeError, JitloomError, ShapeError
-from jitloom._engine.ir.capture import CAPTURES, is_symbolic
+from jitloom._engine.ir.capture import CAPTURES
 from jitloom._engine.ir.dtypes import BOOL, UINT8
 from jitloom._engine.ops import indexing
 from jitloom._engine.ops.indexing import (
@@ -134,8 +134,8 @@ def _parse(x: Tensor, subscript: Any) -> tuple[Key, Sequence[Tensor]]:
         return view_specs.resolved(shape, usual), lookups
     marks, lookups, has_arrays = [], [], False
     for given in items:
-        item = given if type(given) in _BASIC or is_symbolic(given) else _subscript(given)
-        if type(item) in _BASIC or is_symbolic(item):
+        item = given if type(given) in _BASIC else _subscript(given)
+        if type(item) in _BASIC:
             if type(item) is slice and item.step is not None and operator.index(item.step) < 1:
                 raise ValueError(f"The step of a slice must be positive, but got {item.step}.")
             marks.append(item)
