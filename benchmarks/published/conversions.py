@@ -2,6 +2,7 @@
 
 # ruff: noqa: PLC0415 - only that process needs the converters
 
+import ctypes
 import multiprocessing
 import os
 import re
@@ -68,6 +69,8 @@ def _write_openvino(row, path):
 
 def _write_gguf(row, path):
     """Of the Llama architecture, and without a tokenizer."""
+    if row.precision in ("int8", "int4"):
+        return _quantize_gguf(row, path)
     import gguf
 
     model, _ = load(replace(row, precision="float32"))
@@ -94,7 +97,20 @@ def _write_gguf(row, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
-    writer.close()
+    return writer.close()
+
+
+def _quantize_gguf(row, path):
+    """With llama.cpp's own quantiser, which gives the output layer more bits."""
+    import llama_cpp as llama
+
+    llama._logger.set_verbose(False)
+    _write_gguf(replace(row, precision="float32"), source := path.with_stem("float32"))
+    options = llama.llama_model_quantize_default_params()
+    options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{GGUF_TYPES[row.precision]}")
+    if llama.llama_model_quantize(os.fsencode(source), os.fsencode(path), ctypes.byref(options)):
+        raise RuntimeError("llama.cpp could not quantise the model.")
+    source.unlink()
 
 
 _WRITERS = {"onnx": _write_onnx, "xml": _write_openvino, "gguf": _write_gguf}

@@ -9,7 +9,7 @@ import argparse
 import ctypes
 import gc
 import os
-import tempfile
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -17,7 +17,7 @@ import numpy as np
 
 import jitloom as jt
 from benchmarks import tables
-from benchmarks.published.conversions import GGUF_TYPES, converted
+from benchmarks.published.conversions import converted
 from benchmarks.published.models import load
 from benchmarks.published.rows import NEW_TOKENS, ROWS
 from jitloom._engine.backends.memory import HOST_POOL
@@ -33,16 +33,12 @@ def on_jitloom(model):
     return torch.no_grad()(lambda tokens: model(torch.tensor([tokens])).logits[0].numpy())
 
 
-def on_llama_cpp(scheme, folder):
-    """As its own quantiser makes the file, which gives the output layer more bits."""
+def on_llama_cpp(scheme):
     import llama_cpp as llama
 
     llama._logger.set_verbose(False)
     llama.llama_backend_init()
-    path, options = os.fsencode(Path(folder, scheme)), llama.llama_model_quantize_default_params()
-    options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{GGUF_TYPES[scheme]}")
-    if llama.llama_model_quantize(os.fsencode(converted(ROW, "gguf")), path, ctypes.byref(options)):
-        raise RuntimeError("llama.cpp could not quantise the model.")
+    path = os.fsencode(converted(replace(ROW, precision=scheme), "gguf"))
     model = llama.llama_model_load_from_file(path, llama.llama_model_default_params())
     context = llama.llama_init_from_model(model, llama.llama_context_default_params())
     vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
@@ -96,12 +92,11 @@ def main():
         parser.error(f"the text has fewer than {WINDOW} tokens")
     starts = np.linspace(0, len(tokens) - WINDOW, arguments.windows, dtype=int)
     oracle, totals = on_jitloom(load(ROW)[0]), np.zeros((len(SCHEMES), 2))
-    with tempfile.TemporaryDirectory() as folder:
-        pairs = zip(models, SCHEMES, strict=True)
-        runs = [(on_jitloom(model), on_llama_cpp(scheme, folder)) for model, scheme in pairs]
-        for window in (tokens[start : start + WINDOW] for start in starts):
-            expected = oracle(window)
-            totals += [[divergence(expected, run(window)) for run in pair] for pair in runs]
+    pairs = zip(models, SCHEMES, strict=True)
+    runs = [(on_jitloom(model), on_llama_cpp(scheme)) for model, scheme in pairs]
+    for window in (tokens[start : start + WINDOW] for start in starts):
+        expected = oracle(window)
+        totals += [[divergence(expected, run(window)) for run in pair] for pair in runs]
     rows = [
         {"Divergence": scheme, "jitloom": f"{ours:.5f}", "llama.cpp": f"{theirs:.5f}"}
         for scheme, (ours, theirs) in zip(SCHEMES, totals / len(starts), strict=True)
