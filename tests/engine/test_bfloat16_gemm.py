@@ -108,6 +108,19 @@ def test_every_layout_matches_the_reference(function, shapes, rng):
     assert assert_like_reference(lambda *xs: [function(*xs)], shapes, rng) == [BFLOAT16]
 
 
+@needs_instruction
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_and_both_gradients_stay_in_16_bits(stride, rng):
+    def convolution_and_gradients(x, weight, seed):
+        y = nn.conv2d(x, weight, stride=stride, padding=1)
+        return [y, *jt.grad(y * seed, [x, weight])]
+
+    clear_plans()
+    shapes = [(2, 64, 24, 24), (64, 64, 3, 3), (2, 64, 24 // stride, 24 // stride)]
+    types = assert_like_reference(convolution_and_gradients, shapes, rng)
+    assert types == [BFLOAT16] * (2 + stride**2)
+
+
 @pytest.mark.parametrize("k", [5, 6])
 def test_a_step_may_span_two_merged_products(k, rng):
     def summed(a, b, c, d):

@@ -143,6 +143,19 @@ def test_16_bit_attention_is_fused_and_as_near_to_float32(form, dtype, widths, r
         assert np.linalg.norm(fused - exact) < 1.2 * np.linalg.norm(unfused - exact)
 
 
+def test_bfloat16_attention_as_lengths_and_widths_become_symbols(rng):
+    clear_plans()
+    for length, width in [(20, 16), (65, 34), (129, 6), (40, 130)]:
+        packed, found = rng.standard_normal((2, length, 3, 2, width + 1), np.float32), []
+        for device, dtype in ("cpu", torch.bfloat16), ("reference", torch.float32):
+            with jt.flag_scope(device=device):
+                x = torch.tensor(packed).bfloat16().to(dtype).requires_grad_()
+                jt.sync_all()
+                y = builtin(*x[..., 1:].permute(2, 0, 3, 1, 4), is_causal=True)
+                found.append(torch.autograd.grad(y.square().sum(), x)[0].float().numpy())
+        assert np.linalg.norm(found[0] - found[1]) < 0.01 * np.linalg.norm(found[1])
+
+
 @pytest.mark.parametrize("operand", range(3))
 @pytest.mark.parametrize("column", [0, 1])
 def test_a_masked_bfloat16_infinity_spreads_as_it_would_unfused(operand, column, rng):

@@ -178,6 +178,20 @@ def test_every_16_bit_float_converts_both_ways(dtype, rng, device):
     np.testing.assert_array_equal(jt.array(sample).cast(dtype).float32().numpy(), rounded)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_choice_among_16_bit_floats_is_rounded_only_where_it_must_be(dtype, device):
+    x = np.arange(1 << 16, dtype=np.uint16).view(jt.array(0.0).cast(dtype).numpy().dtype)
+    found = []
+    for each in (device, "reference"):
+        with jt.flag_scope(device=each), np.errstate(all="ignore"):
+            a = jt.array(x, dtype)
+            choices = -a.abs(), a.maximum(a[::-1]), a.float32().minimum(0.1).cast(dtype)
+            found.append(
+                [(y.float32() * 3).numpy() for y in choices] + [choices[1].numpy().astype("f")]
+            )
+    np.testing.assert_array_equal(*found)
+
+
 def test_bfloat16_wraps_into_a_narrow_integer_as_float32_does():
     with jt.flag_scope(device="reference"):
         assert jt.array([-5.0, 300.0]).cast("bfloat16").uint8().numpy().tolist() == [251, 44]

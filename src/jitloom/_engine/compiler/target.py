@@ -98,6 +98,7 @@ class SimdTarget(Target):
     max_cached_steps: int = 1 << 14  # vectors of scratch memory for each
     min_peeled_points: int = 1 << 18  # fewer do not repay compiling the loops twice
     min_prefetched_bytes: int = 1 << 19
+    min_prefetched_in_epilogue: int = 1 << 17  # a GEMM's weights push small arrays out too
     max_prefetch_distance: int = 1 << 16  # in bytes, as the next is
     prefetch_lead: int = 4096
     max_window: int = 64

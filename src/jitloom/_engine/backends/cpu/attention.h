@@ -278,6 +278,22 @@ INLINE void prefetch_row(upcoming_t rows, index_t row, index_t line) {
     __builtin_prefetch(rows.row + row * rows.pitch + index_minimum(line * 16, rows.last), 0, 2);
 }
 
+#if K_GROUP == 2 && LANES == 16
+/* exp(x) for an x that is not positive, within 4e-6, which is far less than the rounding that follows. */
+INLINE vec weight_exp(vec x) {
+    const vec power = x * 1.44269504f;
+    vec fraction, scaled;
+    u16_t lanes;
+    __asm__("vreduceps $9, %1, %0" : "=v"(fraction) : "v"(power)); /* what lies above the floor */
+    vec p = horner(horner(splat_f32(0.01342668f), fraction, 0.05224247f), fraction, 0.24128021f);
+    p = horner(horner(p, fraction, 0.69304484f), fraction, 1.0f);
+    __asm__("vcmpnltps %5, %4, %1\n vscalefps %3, %2, %0%{%1%}%{z%}" : "=v"(scaled), "=&Yk"(lanes) : "v"(p), "v"(power), "v"(x), "v"(splat_f32(UNDERFLOW)));
+    return scaled;
+}
+#else
+#define weight_exp exp_f32
+#endif
+
 /* One step of the online softmax: logits become exponentials, and `scale` is what earlier sums shrink by. */
 static void exponentiate(real *tile, place_t at, vec *maxima, vec *totals, vec *scale, const upcoming_t next[3]) {
     EACH_VECTOR(v, at) scale[v] = maxima[v];
@@ -287,7 +303,7 @@ static void exponentiate(real *tile, place_t at, vec *maxima, vec *totals, vec *
         vec total = {0}, *x = (vec *)tile + v;
         for (index_t key = 0; key < at.keys; key++, x += TILE_VECTORS) {
             UNROLLED for (int n = 0; n < 3; n++) prefetch_row(next[n], key, v);
-            total += *x = exp_f32(*x - shift);
+            total += *x = weight_exp(*x - shift);
         }
         scale[v] = exp_f32(scale[v] - shift);
         totals[v] = FMA_f32(totals[v], scale[v], total);

@@ -89,6 +89,20 @@ def conversion(value: str, source: DType, target: DType) -> str:
     return value if target is target.working else f"round_{short_name(target)}({value})"
 
 
+def _is_exact_in(dtype: DType, term: Term) -> bool:
+    """Whether a float32 is sure to fit a 16-bit `dtype`, as the greater of two such floats is."""
+    if term.dtype is not dtype.working or term.dtype is dtype:
+        return False
+    if isinstance(term, terms.Literal):
+        return bool(dtype.convert(term.constant.value) == term.constant.value)
+    if not isinstance(term, terms.Apply):
+        return False
+    if term.op is CAST:
+        return term.args[0].dtype is dtype
+    only_chooses = term.op.name in ("maximum", "minimum", "neg", "abs")
+    return only_chooses and all(_is_exact_in(dtype, arg) for arg in term.args)
+
+
 class VectorWriter(NestWriter):
     """The statements of a loop's body."""
 
@@ -145,6 +159,8 @@ class VectorWriter(NestWriter):
             case terms.Literal():
                 text = c_literal(term.constant.value, term.dtype)
                 return self.declare(term.dtype, splat(text, term.dtype))
+            case terms.Apply() if term.op is CAST and _is_exact_in(term.dtype, term.args[0]):
+                return self.declare(term.dtype, args[0])
             case terms.Apply() if term.op is CAST:
                 return self.declare(term.dtype, conversion(args[0], term.args[0].dtype, term.dtype))
             case terms.Apply():

@@ -305,7 +305,9 @@ class _Prefetcher:
         self.streams = [x for x in self.nest.accesses if self.is_stream(x, vector)]
 
     def is_stream(self, access: Access, along: Axis) -> bool:
-        is_large = hint(access.buffer.nbytes) >= self.target.min_prefetched_bytes
+        target, is_epilogue = self.target, self.schedule.epilogue_of is not None
+        least = target.min_prefetched_in_epilogue if is_epilogue else target.min_prefetched_bytes
+        is_large = hint(access.buffer.nbytes) >= least
         is_direct = is_large and not any(indirect_terms([access.offset]))
         return is_direct and stride_along(access.offset, along) == 1
 
