@@ -21,7 +21,7 @@ def load(row):
     """The model and its inputs."""
     import torch
 
-    dtype = torch.bfloat16 if row.precision == "bfloat16" else torch.float32
+    dtype = torch.bfloat16 if row.precision == "bfloat16" and not row.autocasts else torch.float32
     model = model_class(row).from_pretrained(row.checkpoint, dtype=dtype).get_submodule(row.part)
     inputs = {name: torch.tensor(array) for name, array in row.inputs().items()}
     return model, {k: x.to(dtype) if x.is_floating_point() else x for k, x in inputs.items()}

@@ -31,6 +31,11 @@ class Row:
         return self.task in ("prompt", "decoding")
 
     @property
+    def autocasts(self):
+        """Training in bfloat16 keeps its weights in float32."""
+        return self.task == "training" and self.precision == "bfloat16"
+
+    @property
     def tolerance(self):
         """Decoding gives tokens, which must be the same."""
         return 0 if self.task == "decoding" else TOLERANCES[self.precision]

@@ -77,7 +77,8 @@ class Transformers(Runtime):
 
         def step():
             optimizer.zero_grad()
-            logits = output_of(model, self.row, inputs).mean(1).float()
+            with torch.autocast("cpu", enabled=self.row.autocasts):
+                logits = output_of(model, self.row, inputs).mean(1).float()
             loss = torch.nn.functional.cross_entropy(logits, labels)
             loss.backward()
             optimizer.step()
