@@ -56,7 +56,6 @@ if _typing.TYPE_CHECKING:
         optim as optim,
         pool as pool,
         quantization as quantization,
-        dynamo as dynamo,
         sparse as sparse,
         transform as transform,
         weightnorm as weightnorm,

@@ -63,7 +63,8 @@ class Computation:
         self._saved_inputs = [n for n, x in enumerate(graph.leaves) if x.call is not None]
         self._constants = [None if x in positions else move(x, device) for x in graph.leaves]
         self._sizes = side_vector(graph)
-        self._varying_sizes, self._varying_constants = map(_numbers, (self._sizes, self._constants))
+        self._varying_sizes = _numbers(self._sizes)
+        self._varying_constants = _numbers(self._constants)
         self._origins = [_Origin(each.call) for each in graph.calls]
         self._subgraphs: dict[tuple[Order, ...], Subgraph] = {}
 

@@ -86,7 +86,7 @@ class _Recorded(NamedTuple):
     def at(self, vector: list[Any]) -> _Compiled:
         bound = self.recorder.binding(vector)
         numbers = {node: nodes.plain_result(x, bound) for node, x in self.numbers.items()}
-        variant = self.recording and Variant(self.recording, vector, bound)
+        variant = Variant(self.recording, vector, bound) if self.recording else None
         return _Compiled(variant, self.writes, numbers)
 
 

@@ -89,7 +89,7 @@ def _storage_of(nbytes: int) -> torch.UntypedStorage:
             is_private = storage.resizable() and not storage.is_shared()
             if is_free and is_private and storage.nbytes() == nbytes:
                 return storage
-        storage = torch.UntypedStorage(nbytes, device="cpu")
+        storage = torch.empty(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
         if nbytes >= MIN_MAPPED_BYTES:
             _LARGE_STORAGES.append(storage)
         return storage

@@ -78,7 +78,7 @@ class Variant:
                 orders = self.launch.bound.plan.orders[len(gradient.outputs) :]
                 saved = dict(zip(gradient.saved, orders, strict=True))
                 launch = found.computation.at(gradient.recorder.binding(self._vector), saved)
-            self._backward[seeds] = launch and (launch, found)
+            self._backward[seeds] = None if launch is None else (launch, found)
         return self._backward[seeds]
 
     def memories(self, tensors: Tensors, positions: Sequence[int]) -> list[Memory]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jitloom._engine.ir.collective import Ranks
 from jitloom.distributed._blocking import flush_collectives
 from jitloom.distributed._collectives import broadcasts
-from jitloom.torch._compat.absent import absent
+from jitloom.torch._compat.absent import absent as _absent
 from jitloom.torch._tensor.tensor import Tensor
 from jitloom.torch.distributed._groups import resolve_group
 
@@ -37,4 +37,4 @@ def _sync_module_states(
     flush_collectives()
 
 
-__getattr__ = absent(__name__)
+__getattr__ = _absent(__name__)
