@@ -489,12 +489,15 @@ def test_every_kind_of_write_to_a_weight_is_seen(watching, tmp_path):
             verify()
 
 
+@pytest.mark.parametrize("is_deleted", [False, True])
 @pytest.mark.parametrize("access", [mmap.ACCESS_WRITE, mmap.ACCESS_COPY])
-def test_a_weight_follows_the_file_that_it_maps(access, tmp_path):
+def test_a_weight_follows_the_file_that_it_maps(access, is_deleted, tmp_path):
     (path := tmp_path / "weight").write_bytes(np.ones(WIDTH * WIDTH + 64, "float32").tobytes())
     os.utime(path, (0, 0))
     with path.open("r+b", buffering=0) as file:
         mapped = mmap.mmap(file.fileno(), 0, access=access)
+        if is_deleted:
+            path.unlink()
         weight = torch.frombuffer(mapped, dtype=torch.float32, count=WIDTH * WIDTH)
         verify = linear_of(weight.view(WIDTH, WIDTH))
         file.seek(100_000)
