@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import sys
 from collections import defaultdict
@@ -21,6 +22,8 @@ SMALL_SHARE = 32
 """A block is small if so many of it fit in its pool's limit."""
 MIN_SHARED, MAX_SLACK = 1 << 16, 16 << 20
 """In bytes: the least request that a block up to twice as large may serve; the most waste."""
+TRIM_BYTES = 16 << 20
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class Block(NamedTuple):
@@ -99,7 +102,7 @@ class Pool:
         """Unless it is negative, a flush takes its graph in slices that fit in so many bytes."""
         self._finalisers: dict[int, partial[Any]] = {}
         """By address. They hold the blocks, or the cycle collector would free one in use."""
-        self.held_bytes = 0
+        self.held_bytes = self._discarded_bytes = 0
         self._sizes_change = False
         """Then larger blocks serve too, or the pool would fill and be emptied over and over."""
 
@@ -191,6 +194,11 @@ class Pool:
         del memory.address, memory.block
         if is_own:
             self._free(block)
+        self._discarded_bytes += block.capacity
+        if self._discarded_bytes >= TRIM_BYTES and _malloc_trim:
+            # glibc would keep what a loader's threads allocated, in arenas that nobody else uses.
+            self._discarded_bytes = 0
+            _malloc_trim(0)
 
     def _free(self, block: Block) -> None:
         self.held_bytes -= block.capacity
