@@ -31,12 +31,16 @@ def factor_types(*results):
     return [call.kernel.rhs for call in calls if isinstance(call, Gemm)]
 
 
-def assert_like_reference(function, shapes, rng):
+def assert_like_reference(function, shapes, rng, dtype=BFLOAT16):
     """Small integers have exact sums in any order. Gives the GEMMs' types."""
     arrays = [rng.integers(-3, 4, shape) for shape in shapes]
+
+    def operands():
+        return [jt.array(each, "float32").cast(dtype.name).sync() for each in arrays]
+
     with jt.flag_scope(device="reference"):
-        expected = [each.float32().numpy() for each in function(*map(bfloat16, arrays))]
-    results = function(*map(bfloat16, arrays))
+        expected = [each.float32().numpy() for each in function(*operands())]
+    results = function(*operands())
     types = factor_types(*results)
     jt.sync(results)
     for found, wanted in zip(results, expected, strict=True):
@@ -103,9 +107,10 @@ def test_a_product_and_both_gradients_as_sizes_become_symbols(rng):
     ],
     ids=["transposed", "odd offsets", "strided", "batch", "split-K", "epilogue", "3-deep", "conv"],
 )
-def test_every_layout_matches_the_reference(function, shapes, rng):
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
+def test_every_layout_matches_the_reference(function, shapes, dtype, rng):
     clear_plans()
-    assert assert_like_reference(lambda *xs: [function(*xs)], shapes, rng) == [BFLOAT16]
+    assert assert_like_reference(lambda *xs: [function(*xs)], shapes, rng, dtype) == [dtype]
 
 
 @needs_instruction
@@ -122,12 +127,13 @@ def test_a_convolution_and_both_gradients_stay_in_16_bits(stride, rng):
 
 
 @pytest.mark.parametrize("k", [5, 6])
-def test_a_step_may_span_two_merged_products(k, rng):
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
+def test_a_step_may_span_two_merged_products(k, dtype, rng):
     def summed(a, b, c, d):
         return [a.float32() @ b.float32() + c.float32() @ d.float32()]
 
     clear_plans()
-    assert assert_like_reference(summed, [(40, k), (k, 70)] * 2, rng) == [BFLOAT16]
+    assert assert_like_reference(summed, [(40, k), (k, 70)] * 2, rng, dtype) == [dtype]
 
 
 @pytest.mark.parametrize("k", [33, 34])

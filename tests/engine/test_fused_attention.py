@@ -143,6 +143,11 @@ def test_16_bit_attention_is_fused_and_as_near_to_float32(form, dtype, widths, r
         assert np.linalg.norm(fused - exact) < 1.2 * np.linalg.norm(unfused - exact)
 
 
+def test_float32_attention_keeps_a_rounding_of_its_weights(rng):
+    q, k, v = map(torch.tensor, operands(rng)[1:])
+    assert fused_calls(scores(q, k).softmax(-1).half().float() @ v) == []
+
+
 def test_bfloat16_attention_as_lengths_and_widths_become_symbols(rng):
     clear_plans()
     for length, width in [(20, 16), (65, 34), (129, 6), (40, 130)]:

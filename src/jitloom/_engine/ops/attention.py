@@ -132,7 +132,7 @@ def attention(
     and memory, unless it is summed in float32 on a device where that is `fused`."""
     is_long = all(x.ndim >= 2 and x.shape[-2] >= MIN_RECOMPUTED_LENGTH for x in (query, key))
     operands = query, key, value, mask, scale
-    if not (fused and all(x.dtype.working is FLOAT32 for x in (query, key, value))):
+    if not (fused and query.dtype is key.dtype is value.dtype and query.dtype.working is FLOAT32):
         return (_recomputing if is_long else _in_blocks)(*operands, causal=causal)
     has_bias = mask is not None and mask.dtype.is_float
     return (_with_long_bias if is_long and has_bias else _whole)(*operands, causal=causal)

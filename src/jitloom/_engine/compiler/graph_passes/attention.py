@@ -5,8 +5,8 @@ the rows or in another contraction. What lies between becomes scalar terms at on
 reshapes and the order of factors make no difference. If any other node reads a score or a weight,
 those have to be stored anyway, and nothing is matched.
 
-The logits are computed as they are written. Roundings to 16 bits after them are dropped, since an
-online softmax never sees a normalised weight. A device may round once, at each product.
+The logits are computed as they are written. If queries and keys have 16 bits, later roundings are
+dropped, since an online softmax sees no normalised weight. A device may round at each product.
 """
 
 from __future__ import annotations
@@ -430,11 +430,11 @@ class _Matcher:
         maxima = tuple([row for row in rows if row.op == "maximum"])
         _require(len(maxima) in (1, 2))
         logits = maxima[0].operand
-        kept = set(terms.terms_under([maxima[-1].operand]))
-        scores = self.term(self.scores, self.points[self.scores])
-        exact = [scores, *(x for x, at in self.operands.items() if _is_contraction(at.node))]
-        rows = [x._replace(operand=_unrounded(x.operand, kept, exact)) for x in rows]
-        sums = [x._replace(weights=_unrounded(x.weights, kept, exact)) for x in sums]
+        if _narrow_dtype(self.scores.args) is not FLOAT32:
+            kept = set(terms.terms_under([maxima[-1].operand]))
+            products = [x for x, at in self.operands.items() if _is_contraction(at.node)]
+            rows = [x._replace(operand=_unrounded(x.operand, kept, products)) for x in rows]
+            sums = [x._replace(weights=_unrounded(x.weights, kept, products)) for x in sums]
         is_masked = _apply(EQ, maxima[0].term, terms.literal(-math.inf, FLOAT32))
         _require(len(maxima) == 1 or maxima[1].operand is _apply(WHERE, is_masked, _ZERO, logits))
         exponential = _apply(EXP, _apply(SUB, maxima[-1].operand, maxima[-1].term))
@@ -442,7 +442,7 @@ class _Matcher:
         total, *corrections = (row for row in rows if row not in maxima)
         _require(total.operand is exponential and all(x.op == "add" for x in (total, *corrections)))
 
-        dots = [self._dot(scores)]
+        dots = [self._dot(self.term(self.scores, self.points[self.scores]))]
         softmax = Counter([("times", exponential), ("over", total.term)])
         softmax.update([("unless", is_masked)] * (len(maxima) - 1))
         inner = [dots[0].term, *(row.term for row in rows)]
