@@ -95,6 +95,16 @@ def test_tensors_whose_strides_tell_only_part_of_the_story(reader):
     assert [each.tolist() for each in loaded] == [each.tolist() for each in content]
 
 
+@pytest.mark.parametrize("reader", [ours, real_torch])
+@pytest.mark.parametrize("length", [16, 18])
+def test_views_in_other_dtypes_share_their_bytes_again(reader, length):
+    raw = ours.zeros(length, dtype=ours.uint8)
+    content = [raw[4:16].view(ours.float32), raw[8:16].view(ours.int32), raw]
+    floats, integers, raw = reader.load(saved(ours, content))
+    floats[1] = 2
+    assert (integers.tolist(), raw[11].item(), len(raw)) == ([1 << 30, 0], 64, length)
+
+
 @pytest.mark.parametrize("writer", [ours, real_torch])
 def test_a_dense_tensor_loads_as_no_view(writer):
     x = grid(writer)[None].contiguous(memory_format=writer.channels_last)

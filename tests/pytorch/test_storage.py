@@ -148,8 +148,6 @@ def a_file_keeps_a_view_in_another_dtype_and_back(torch, n):
     x = torch.ones(2, n)
     back, whole = saved(torch, [x[1].view(torch.uint8).view(torch.float32)[1:], x])
     whole[1, 1] = 0
-    with pytest.raises((RuntimeError, ValueError), match="view the same"):
-        saved(torch, [x, x.view(torch.int32)])
     return back[:2], back.storage_offset(), saved(torch, x.view(torch.int32).t())[:2]
 
 

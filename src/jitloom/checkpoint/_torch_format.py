@@ -192,7 +192,7 @@ class _TorchPickler(Pickler):
     def _tensor(self, tensor: FileTensor) -> tuple[ForeignGlobal, tuple[Any, ...]]:
         shape, name = tuple(tensor.shape), tensor.dtype.name
         storage, offset, strides = tensor.view or View(tensor, 0, row_major_strides(shape))
-        kind = DTYPES[name].storage
+        kind = DTYPES[storage.dtype.name].storage
         if storage not in self.storages:
             declared = ("torch", kind) if kind else ("torch.storage", "UntypedStorage")
             length = math.prod(storage.shape) if kind else storage.nbytes
@@ -201,7 +201,9 @@ class _TorchPickler(Pickler):
             self.storages[storage] = _StorageId(fields)
         hooks: Any = OrderedDict()
         view = self.storages[storage], offset, shape, strides, tensor.requires_grad, hooks
-        return (_TYPED, view) if kind else (_UNTYPED, (*view, ForeignGlobal("torch", name)))
+        if kind and storage.dtype == tensor.dtype:
+            return _TYPED, view
+        return _UNTYPED, (*view, ForeignGlobal("torch", name))
 
 
 class _ObjectPickler(_TorchPickler):

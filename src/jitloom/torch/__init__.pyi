@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from jitloom._engine.errors import OutOfMemoryError as OutOfMemoryError
 from jitloom.torch import _C as _C, _dynamo as _dynamo, accelerator as accelerator, amp as amp, ao as ao
 from jitloom.torch import autograd as autograd, backends as backends, compiler as compiler, cpu as cpu, cuda as cuda
-from jitloom.torch import distributed as distributed, distributions as distributions, fft as fft, func as func
-from jitloom.torch import hub as hub, jit as jit, library as library, linalg as linalg, masked as masked, mps as mps
-from jitloom.torch import multiprocessing as multiprocessing, nn as nn, onnx as onnx, ops as ops, optim as optim
-from jitloom.torch import overrides as overrides, profiler as profiler, quantization as quantization, random as random
-from jitloom.torch import return_types as return_types, serialization as serialization, signal as signal
-from jitloom.torch import sparse as sparse, special as special, storage as storage, testing as testing
+from jitloom.torch import distributed as distributed, distributions as distributions, export as export, fft as fft
+from jitloom.torch import func as func, hub as hub, jit as jit, library as library, linalg as linalg, masked as masked
+from jitloom.torch import mps as mps, multiprocessing as multiprocessing, nn as nn, onnx as onnx, ops as ops
+from jitloom.torch import optim as optim, overrides as overrides, profiler as profiler, quantization as quantization
+from jitloom.torch import random as random, return_types as return_types, serialization as serialization
+from jitloom.torch import signal as signal, sparse as sparse, special as special, storage as storage, testing as testing
 from jitloom.torch import torch_version as torch_version, types as types, utils as utils, version as version, xpu as xpu
 from jitloom.torch._compat.compile import compile as compile
 from jitloom.torch._ops.complex_ops import is_conj as is_conj, is_neg as is_neg

@@ -88,19 +88,14 @@ class Saver:
 
     def _view_of_bytes(self, x: Tensor, group: SharedBytes) -> stored.View | None:
         array = shared_array(x)
-        size, dtype = array.itemsize, array.dtype
-        count = (group.stop - group.start) // size
+        size, nbytes = array.itemsize, group.stop - group.start
 
-        def read() -> NDArray[Any]:
-            return group.read()[: count * size].view(array.dtype)  # `array` keeps the bytes alive
+        def read() -> NDArray[Any]:  # `array` keeps the bytes alive
+            return group.read() if nbytes % size else group.read().view(array.dtype)
 
-        whole = self._storages.setdefault((group,), stored.FileTensor(dtype, (count,), read))
-        if whole.dtype != dtype:
-            raise CheckpointError(
-                f"Tensors that view the same bytes as {whole.dtype} and as {dtype} cannot be saved "
-                "together.",
-                hint="Save a clone() of one of them.",
-            )
+        dtype = np.dtype(np.uint8) if nbytes % size else array.dtype
+        own = stored.FileTensor(dtype, (nbytes // dtype.itemsize,), read)
+        whole = self._storages.setdefault((group,), own)
         offset, is_misaligned = divmod(array.ctypes.data - group.start, size)
         strides = tuple(step // size for step in array.strides)
         return None if is_misaligned else stored.View(whole, offset, strides)
@@ -199,7 +194,9 @@ class Builder:
         if whole.dtype is dtype and whole._strided()[:3] == (shape, strides, offset):
             return whole
         vector = storages.flat(whole)
-        vector = vector if vector.dtype is dtype else vector.view(dtype)
+        if vector.dtype is not dtype:
+            spare = vector.nbytes % dtype.itemsize // vector.itemsize
+            vector = vector[: len(vector) - spare].view(dtype)
         return storages.view_of(vector, shape, strides, offset)
 
     def _place(self, location: str) -> Any:

@@ -2,4 +2,5 @@
 
 from jitloom.torch._compat.absent import absent as _absent
 
+__all__: list[str] = []
 __getattr__ = _absent(__name__)
