@@ -99,7 +99,7 @@ def expose_buffers(patch):
     for module in (pool, cpu_plan):
         patch(module, "capacity_for", lambda nbytes: max(nbytes, 1))
     patch(pool, "MAX_SLACK", 0)
-    patch(HOST_POOL, "_acquire", acquire)
+    patch(HOST_POOL, "acquire", acquire)
     patch(HOST_POOL, "limit", 0)
     patch(memory_planning, "_assign_offsets", apart)
     patch(plan_cache, "_key", lambda _: None)  # a stored plan would not pass through `bind`

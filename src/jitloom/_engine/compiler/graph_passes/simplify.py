@@ -8,7 +8,7 @@ from jitloom._engine.ir.algebra import NEVER, mask_of
 from jitloom._engine.ir.elementwise import ADD
 from jitloom._engine.ir.expr import Axis, axes_of, hint, product
 from jitloom._engine.ir.graph import Graph
-from jitloom._engine.ir.node import Constant, Node, Parameter
+from jitloom._engine.ir.node import Constant, Node, Parameter, Stored
 from jitloom._engine.ir.reindex import IndexMap, Reindex, ReindexReduce, identity_of
 
 
@@ -22,7 +22,8 @@ def drop_empty_work(graph: Graph, target: Target) -> Graph:
 def _without_work(node: Node) -> Node:
     primitive = node.primitive
     is_void = isinstance(primitive, Reindex | ReindexReduce) and primitive.map.mask == NEVER
-    if not (is_void or node.type.size == 0) or isinstance(primitive, Parameter | Constant):
+    # What is stored keeps its buffer, since a custom op takes even an empty operand's address.
+    if not (is_void or node.type.size == 0) or isinstance(primitive, Parameter | Constant | Stored):
         return node
     if not isinstance(primitive, ReindexReduce):
         return Node(Constant(node.dtype.convert(0)), (), node.type)

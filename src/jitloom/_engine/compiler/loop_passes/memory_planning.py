@@ -29,6 +29,8 @@ def plan_memory(program: LoopProgram, target: Target) -> LoopProgram:
     lifetimes: dict[Buffer, list[int]] = {}
     kept = []
     for number, kernel in enumerate(kernels):
+        for empty in [x for x in kernel.reads if x not in owner and x.size == 0]:  # never written
+            owner[empty], lifetimes[empty] = empty, [number, number]
         dying = [
             buffer
             for buffer in dict.fromkeys(kernel.reads)
