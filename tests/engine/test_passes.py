@@ -206,7 +206,7 @@ def test_exclude_pass_is_a_view_of_debug_passes():
 @pytest.mark.parametrize("words", ["fuse", "-fuze", "-lower", "time,prnt"])
 def test_an_unknown_word_or_a_required_pass_is_refused(words):
     before = jt.flags.debug_passes
-    with pytest.raises(ValueError, match=r"debug_passes has .* optional passes: fuse_attention, "):
+    with pytest.raises(ValueError, match=r"debug_passes has .* optional passes: append_in_place, "):
         jt.flags.debug_passes = words
     assert jt.flags.debug_passes == before
 
