@@ -47,5 +47,9 @@ class OutOfMemoryError(DeviceError, MemoryError):
     """A device cannot supply a buffer, even with its cache emptied."""
 
 
+class SwapError(OutOfMemoryError):
+    """Memory is limited, and the disk cannot take the rest."""
+
+
 class DistributedError(JitloomError):
     """MPI cannot be started, or the ranks of a job are out of step."""

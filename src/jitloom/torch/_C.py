@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from jitloom._engine.runtime.batched import TRANSFORMS, Batched
+from jitloom._engine.runtime.batched import Batched
 from jitloom._engine.tensor.context import CONTEXT
+from jitloom._engine.tensor.vmap import is_transforming
 from jitloom.torch._compat.absent import absent
 from jitloom.torch._ops import autocast, dispatch
 from jitloom.torch._ops.conversion import parse_to
@@ -51,7 +52,7 @@ def _len_torch_dispatch_stack() -> int:
 
 
 def _are_functorch_transforms_active() -> bool:
-    return bool(TRANSFORMS)
+    return is_transforming()
 
 
 _functorch = SimpleNamespace(is_functorch_wrapped_tensor=lambda x: isinstance(x._stored, Batched))

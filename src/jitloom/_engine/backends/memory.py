@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jitloom._engine.errors import OutOfMemoryError
+from jitloom._engine.errors import OutOfMemoryError, SwapError
 
 CACHE_LINE = 64
 SMALL_SHARE = 32
@@ -154,7 +154,7 @@ class Pool:
             self.release()
             try:
                 block = self.acquire(capacity)
-            except OutOfMemoryError:
+            except SwapError:
                 raise
             except MemoryError:
                 raise OutOfMemoryError(

@@ -26,7 +26,7 @@ from jitloom._engine.backends.base import LOCK
 from jitloom._engine.backends.cpu.runner import BACKGROUND
 from jitloom._engine.backends.kernel_cache import cache_root
 from jitloom._engine.backends.memory import HOST_POOL, Block, Pool
-from jitloom._engine.errors import DeviceError, OutOfMemoryError
+from jitloom._engine.errors import DeviceError, SwapError
 from jitloom._engine.runtime.collector import PAGE_COUNTS, resident_bytes
 from jitloom._engine.runtime.executable import OBSERVERS
 from jitloom._engine.runtime.value import Value, move
@@ -152,7 +152,7 @@ class HostSwap:
                 file.write(pages, offset)
             pages.remap(mmap.MAP_SHARED, file.descriptor, offset)
         except OSError as error:
-            raise OutOfMemoryError(
+            raise SwapError(
                 f"Memory is limited, and {pages.length:,} more bytes cannot be swapped to "
                 f"{cache_root()}: {error.strerror}.",
                 hint="Make room there, set JITLOOM_CACHE to another disk, or raise cpu_mem_limit.",
