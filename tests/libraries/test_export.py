@@ -65,6 +65,10 @@ def test_a_published_model(name):
 def test_a_family_of_transformers(family):
     config = transformers.AutoConfig.for_model(family, **TRANSFORMERS[family], use_cache=False)
     model = transformers.AutoModel.from_config(config).eval()
+    if hasattr(config, "num_local_experts"):  # by default they run in a custom op of Python's
+        with pytest.raises(jt.jit.ConversionError, match="the custom op transformers::"):
+            torch.export.export(model, (), inputs_of(model, 2, 6))
+        model.set_experts_implementation("batched_mm")
     with jt.flag_scope(device="reference"):
         assert_all_agree(model, [inputs_of(model, *sizes) for sizes in ((2, 6), (3, 7), (1, 1))])
 

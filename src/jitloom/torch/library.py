@@ -11,6 +11,7 @@ from typing import Any
 
 from jitloom._capture.python_calls import can_record_python_calls, record_python_call
 from jitloom._engine.errors import GradientError
+from jitloom._engine.ir.capture import refuse_capture
 from jitloom._engine.tensor.context import CONTEXT
 from jitloom.torch._compat.absent import absent_name, publish_module, unsupported
 from jitloom.torch._ops.autocast import Function as Kernel
@@ -60,6 +61,7 @@ class CustomOpDef:
                 args = chosen, given.args, list(given.kwargs.items())
                 return record_python_call(self, "_call_kernel", args, like)
             return kernels[chosen](*given.args, **given.kwargs)
+        refuse_capture(f"it calls the custom op {self._name} in grad mode")
         return self._function(kernels[chosen], given.kwargs).apply(*given.args)
 
     def __repr__(self) -> str:
