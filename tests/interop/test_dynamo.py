@@ -547,3 +547,11 @@ def test_threads_share_a_function():
         thread.join()
     assert len(errors) == 80
     assert max(errors) < 1e-3
+
+
+def test_a_recorded_write_is_not_undone_for_a_check_of_jitlooms_own():
+    rows = jt.ones(3)[jt.zeros(2).int32() + 1]  # its check is pending
+    compiled = torch.compile(lambda x: (x * 2).relu_().add_(1), backend=backend)
+    assert compiled(torch.ones(2, requires_grad=True)).tolist() == [3, 3]
+    jt.sync_all()
+    assert rows.tolist() == [1, 1]

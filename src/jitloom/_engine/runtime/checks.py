@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from jitloom._engine.backends.base import LOCK, CheckFailure
 from jitloom._engine.backends.reference import evaluate_nodes
 from jitloom._engine.ir.call import Call
+from jitloom._engine.ir.capture import capturing
 from jitloom._engine.ir.checks import HostCheck
 from jitloom._engine.runtime.call_sites import Site, describe
 from jitloom._engine.runtime.value import Value, host_array, is_on_host, reachable
@@ -143,7 +144,7 @@ class UndoLog:
 
     def log(self, undo: Undo, target: Any, new: Value, old: Value, detail: Any = None) -> None:
         """Whoever rebinds an array calls this while there are `PENDING_CHECKS`."""
-        if new.call is not None:
+        if new.call is not None and not capturing():  # what a capture writes is never computed
             write = _Write(undo, ref(target), ref(new), ref(old), detail, get_ident())
             with LOCK:
                 self._writes.append(write)
