@@ -79,7 +79,7 @@ def test_a_depthwise_transposed_convolution_keeps_an_infinity_in_place(length, t
         ("Gemm", "float64", (3, 4, 2, 2), (4, 5, 9, 9), 1),
         ("Gemm", "bfloat16", (2, 5, 6, 7), (5, 7, 3, 3), 1),
         ("Winograd", "float32", (2, 70, 22, 23), (70, 64, 3, 3), 1),
-        (None, "float32", (2, 4, 24, 24), (4, 16, 3, 3), 1),
+        (None, "float32", (8, 4, 12, 12), (4, 16, 3, 3), 1),
         (None, "float32", (1, 64, 32, 32), (64, 3, 4, 4), 2),
     ],
 )

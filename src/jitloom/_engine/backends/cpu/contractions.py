@@ -9,7 +9,7 @@ from functools import partial
 
 from jitloom._engine.backends.cpu.gemm import BLOCK_M, BLOCK_N, Gemm, Matrices
 from jitloom._engine.backends.cpu.host import instruction_set
-from jitloom._engine.backends.cpu.launch import by_stride, strided, tile_n
+from jitloom._engine.backends.cpu.launch import TILE_M, by_stride, strided, tile_n
 from jitloom._engine.backends.cpu.microkernels import MicroKernel, select_microkernel
 from jitloom._engine.backends.cpu.prepack import MIN_REPLACED_BYTES
 from jitloom._engine.backends.cpu.winograd import as_winograd
@@ -204,6 +204,10 @@ def _as_tiled_nest(contraction: Contraction, layouts: Layouts) -> Node | None:
     A nest has its sizes compiled in, and runs its epilogue in registers.
     """
     if not _has_small_rhs(contraction):
+        return None
+    # Only rows that meet the padding at the same taps can share the loads of a masked rhs.
+    samples = set(contraction.m) - axes_of(*contraction.lhs.mask)
+    if contraction.lhs.skips_padding and extent_hint(samples) < TILE_M:
         return None
     lhs = in_memory(contraction.lhs, layouts)
     strides, _ = layouts.strides(lhs.node, lhs.index)
