@@ -174,7 +174,7 @@ def first_slice(roots: Sequence[Value], nbytes: int) -> list[Value]:
 
 MIN_CALLS = 24
 """A smaller graph is always planned whole."""
-QUICK_CALLS, SLOW_CALLS, MAX_CALLS = 256, 1024, 16384
+QUICK_CALLS, SLOW_CALLS, MAX_CALLS = 256, 2048, 16384
 """A loop is planned whole at once, after a few repeats, or after `LONG_RUN`; or else never."""
 LONG_RUN = 200
 FREE_CHANGES = 2
