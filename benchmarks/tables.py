@@ -1,7 +1,6 @@
 """The results in Markdown, padded so that it also reads well in a terminal."""
 
 import math
-import re
 import statistics
 import sys
 
@@ -156,19 +155,6 @@ def _targets(results):
     return markdown(rows) if any(row["Figure"] for row in rows) else ""
 
 
-def _means(results):
-    means = [each for each in targets(results) if "geometric mean" in each.measure]
-    return markdown(
-        [
-            {
-                "Geometric mean of": re.sub(": geometric mean( of)?", ",", each.measure).strip(","),
-                "Ratio": shown(each.figure, each.unit) if each.is_complete else "",
-            }
-            for each in means
-        ]
-    )
-
-
 def _machine(results):
     machine = results.machine
     rows = (figures for row in results.rows.values() for figures in row.values())
@@ -186,7 +172,6 @@ def _errors(results):
 
 SECTIONS = {
     "machine": _machine,
-    "means": _means,
     "speed": _speed,
     "start": _start,
     "memory": _memory,
