@@ -190,8 +190,8 @@ def sparse_updates(data):
 
 
 def regions(data):
-    xs, weight, outputs = data.normal(90, 3), data.normal(3), [jt.zeros(3)]
-    for t in range(90):
+    xs, weight, outputs = data.normal(200, 3), data.normal(3), [jt.zeros(3)]
+    for t in range(200):
         outputs.append((outputs[-1] * weight + xs[t]).tanh())
     results, runs = [y := jt.stack(outputs), *jt.grad(y, [xs, weight])], []
     with pytest.MonkeyPatch.context() as patch:

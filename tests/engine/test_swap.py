@@ -16,11 +16,11 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the host's limit 
 MB = 1 << 20
 
 TRAINING = """
-import json, zlib, jitloom as jt
+import json, time, zlib, jitloom as jt
 from jitloom import nn
 
-def peak():
-    return next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line) << 10
+def size(key):
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if key in line) << 10
 
 jt.flags.cpu_mem_limit = {limit}
 jt.seed(1)
@@ -30,19 +30,34 @@ with jt.no_grad():
     found += [zlib.crc32(model(x).numpy()) for _ in range(3)]
 nn.SGD(model.parameters(), 0.1, momentum=0.9).step(model(x).sqr().sum())
 found += [zlib.crc32(each.numpy()) for each in model.parameters()]
-print(json.dumps([found, peak()]))
+for _ in range(1000):
+    if not 0 <= {limit} < size("VmRSS"):
+        break
+    time.sleep(0.01)
+print(json.dumps([found, size("VmRSS"), size("VmHWM")]))
 """
+
+
+LIMIT = 192 * MB
 
 
 @on_linux
 def test_a_model_of_twice_the_limit_gives_the_same_bits_within_it():
-    limit = 192 * MB
-    (want, unlimited), (got, peak) = (
-        json.loads(run(TRAINING.format(limit=each))) for each in (-1, limit)
+    (want, unlimited, _), (got, resident, peak) = (
+        json.loads(run(TRAINING.format(limit=each))) for each in (-1, LIMIT)
     )
     assert got == want
-    assert unlimited > 4 * limit
-    assert peak < 1.2 * limit
+    assert unlimited > 4 * LIMIT
+    assert resident <= LIMIT
+    assert peak < unlimited
+
+
+@on_linux
+@pytest.mark.slow
+def test_the_peak_is_within_a_fifth_of_the_limit():
+    """The slow tests run alone. Beside others, the thread that drops pages waits for a core."""
+    *_, peak = json.loads(run(TRAINING.format(limit=LIMIT)))
+    assert peak < 1.2 * LIMIT
 
 
 @on_linux
